@@ -15,7 +15,7 @@ from resilience.config.loading import ConfigSource, load_config
 from resilience.config.schema import Config
 from resilience.errors import ConfigError
 from resilience.reporting.events import Event
-from resilience.runtime.clock import Clock, SystemClock
+from resilience.runtime.clock import REAL_TIME, Clock
 from resilience.runtime.drivers import ASYNC, SYNC, finish
 from resilience.runtime.forks import renew_after_fork
 from resilience.runtime.recent import Recent
@@ -45,7 +45,7 @@ class Resilience:
     ) -> None:
         if compactor is not None and not callable(compactor):
             raise ConfigError("compactor must be a function of (body, failure)")
-        self._engine = Engine(load_config(config), clock or SystemClock(), compactor)
+        self._engine = Engine(load_config(config), clock or REAL_TIME, compactor)
         if self.config.telemetry.enabled:
             self.instrument()
 

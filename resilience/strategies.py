@@ -11,21 +11,21 @@ from resilience.failures.exceptions import classify_exception
 from resilience.failures.reasons import Failure
 from resilience.policy.blame import Recovery, recovery_for
 from resilience.policy.limits import Limits
-from resilience.runtime.clock import SystemClock
+from resilience.runtime.clock import REAL_TIME
 
 __all__ = ["retry_if_transient", "wait_for_provider"]
 
 
 class _Strategy:
     def __init__(self, config: ConfigSource = None, *, inference: bool = True) -> None:
-        self._limits = Limits.of(load_config(config))
+        self._limits = Limits(load_config(config))
         self._inference = inference
 
     def _failure(self, state: tenacity.RetryCallState) -> Failure | None:
         if state.outcome is None:
             return None
         if error := state.outcome.exception():
-            return classify_exception(error, now=SystemClock().time(), inference=self._inference)
+            return classify_exception(error, now=REAL_TIME.time(), inference=self._inference)
         result = state.outcome.result()
         is_response = isinstance(getattr(result, "status_code", None), int)
         return classify(result, inference=self._inference) if is_response else None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from resilience.failures.reasons import Failure
 from resilience.policy.leases import Lease
+from resilience.policy.limits import FIRST_OUTPUT_DEADLINE
 from resilience.reporting.receipts import AttemptRecord
 from resilience.runtime.cancellation import CancelToken
 
@@ -14,9 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The reasons for which a token is cancelled. Each time limit is named after its setting.
-DEADLINE = "retry.deadline_ms"
-FIRST_OUTPUT_DEADLINE = "retry.first_output_deadline_ms"
+# Beside the deadlines, these cancel a token. Each time limit is named after its setting.
 ATTEMPT_TIMEOUT = "attempt_timeout_ms"
 FIRST_OUTPUT_TIMEOUT = "streams.first_output_timeout_ms"
 IDLE_TIMEOUT = "streams.idle_timeout_ms"

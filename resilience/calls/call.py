@@ -10,18 +10,11 @@ from functools import partial
 from random import random
 from typing import Generic, TypeVar
 
-from resilience.calls.attempt import (
-    ATTEMPT_TIMEOUT,
-    FIRST_OUTPUT_DEADLINE,
-    FIRST_OUTPUT_TIMEOUT,
-    LOST,
-    Attempt,
-)
+from resilience.calls.attempt import ATTEMPT_TIMEOUT, FIRST_OUTPUT_TIMEOUT, LOST, Attempt
 from resilience.calls.compaction import Compaction
 from resilience.calls.credentials import Unavailable, fetch_key, forget_refused
-from resilience.calls.engine import Engine, Setup
 from resilience.calls.overrides import Options
-from resilience.calls.race import Race, Steps
+from resilience.calls.race import Race
 from resilience.calls.sender import Sender
 from resilience.calls.stopper import Stopper
 from resilience.dialects.endpoints import Kind
@@ -38,8 +31,8 @@ from resilience.policy.routes import Route
 from resilience.policy.targets import Candidate, Target
 from resilience.reporting import outcomes
 from resilience.reporting.reporter import Reporter
-from resilience.runtime.cancellation import CancelToken, Interrupted
-from resilience.runtime.drivers import Driver
+from resilience.runtime.cancellation import Interrupted
+from resilience.runtime.clock import REAL_TIME
 from resilience.runtime.secrets import redact_exception
 from resilience.runtime.signals import Signal
 from resilience.sessions.turns import LeasedTurn, current_turn
@@ -57,23 +50,17 @@ class Call(Generic[T]):
     _shown: Attempt[T] | None = None  # The failure that the caller gets, if the call gives up.
     _unavailable: Unavailable | None = None
 
-    def __init__(
-        self,
-        engine: Engine,
-        setup: Setup,
-        driver: Driver,
-        sender: Sender[T],
-        route: Route,
-        options: Options,
-    ) -> None:
-        self._engine, self._setup, self._driver, self._sender = engine, setup, driver, sender
-        self._clock, self._scheduler, self._options = engine.clock, engine.scheduler, options
+    def __init__(self, sender: Sender[T], route: Route, options: Options) -> None:
+        engine = self._engine = sender.engine
+        self._sender, self._driver, self._options = sender, sender.driver, options
+        self._clock, self._scheduler = engine.clock, engine.scheduler
+        limits = self._limits = sender.setup.limits(options.deadline_ms, options.max_retries)
+        # Each step of priority outweighs every possible arrival.
+        arrival = next(engine.scheduler.arrivals) - ((options.priority or 0) << 64)
+        self._history = History(route, limits, arrival, sender.body, engine.clock.monotonic())
         self.primary = route.primary
-        self._limits = options.applied_to(setup.limits)
-        self.stopper = Stopper(driver, engine.clock, self._limits, sender.error)
-        arrival = engine.scheduler.next_arrival(options.priority or 0)
-        self._history = History(route, arrival, sender.body, self.stopper.deadlines)
-        self.report = Reporter(engine.audience, self._history, self._limits, sender.secrets)
+        self.stopper = Stopper(sender.driver, engine.clock, self._history, sender.error)
+        self.report = Reporter(engine.audience, self._history, sender.secrets)
         engine.calls.add(self.stopper)
         if engine.closed:
             self.stopper.cancel("policy_closed")
@@ -88,7 +75,7 @@ class Call(Generic[T]):
     async def seek(self) -> Attempt[T] | GiveUp:
         if loading := self._engine.state.loading():
             left = self._history.deadline - self._clock.monotonic()
-            await self._driver.wait(loading, min(FIRST_LOAD, left))
+            await self._driver.sleep(min(FIRST_LOAD, left), loading)
         if self._turn and self._turn.session.too_large:
             await self._compactor().compact_ahead()
         step = await self._take(await self._decide())
@@ -127,7 +114,7 @@ class Call(Generic[T]):
                 waiter.wake.clear()  # Clearing it before the look loses no wake-up.
             self.stopper.raise_if_cancelled()
             now = self._clock.monotonic()
-            step = self._scheduler.schedule(history, waiter, beside, self._limits, now, random())
+            step = self._scheduler.schedule(history, waiter, beside, now, random())
             if isinstance(step, Lease):
                 self._lease = step
                 return step
@@ -153,11 +140,9 @@ class Call(Generic[T]):
             await self._attempt.close()
         attempt = self._attempt = self._begin(step)
         may_hedge = self._limits.may_hedge and self._sender.is_safe_to_hedge()
-        if may_hedge and (
-            delays := self._scheduler.hedge_delays(self._history, step, self._limits)
-        ):
-            steps = Steps(self._open_hedge, self._run, self._drop)
-            attempt = self._attempt = await Race(self._driver, attempt, steps).run(delays)
+        if may_hedge and (delays := self._scheduler.hedge_delays(self._history, step)):
+            race = Race(self._driver, attempt, self._open_hedge, self._run, self._drop)
+            attempt = self._attempt = await race.run(delays)
             if attempt.lease.is_hedge:
                 self._history.record_hedge_won(attempt.lease)
                 self._keep_key(attempt.lease)
@@ -168,22 +153,14 @@ class Call(Generic[T]):
     def _begin(self, lease: Lease) -> Attempt[T]:
         history, target, limits = self._history, lease.target, self._limits
         if history.failure or lease.tier != history.tier or lease.is_hedge:
-            self.report.announce(
-                lease, lambda: self._scheduler.obstacle(history, limits, lease.sent_at)
-            )
+            self.report.announce(lease, lambda: self._scheduler.obstacle(history, lease.sent_at))
         history.record_attempt(lease)
         if self._turn and not lease.is_hedge:
             self._keep_key(lease)
-        token, lease.is_stream = self._attempt_token(target), self._sender.is_stream()
+        token, lease.is_stream = self.stopper.new_token(target), self._sender.is_stream
         if limits.first_output_timeout and lease.is_stream and not target.timeout:
             token.cancel_after(limits.first_output_timeout, FIRST_OUTPUT_TIMEOUT)
         return Attempt(lease, token, *self.report.attempt_began(lease))
-
-    def _attempt_token(self, target: Target) -> CancelToken:
-        token = self.stopper.new_token()
-        if seconds := target.timeout or self._limits.attempt_timeout:
-            token.cancel_after(seconds, ATTEMPT_TIMEOUT)
-        return token
 
     def _keep_key(self, lease: Lease) -> None:
         if self._turn and self._sender.kind is Kind.GENERATION:
@@ -211,10 +188,8 @@ class Call(Generic[T]):
         history.record_wait(offer.tier, offer.is_retry, self._waiter.queue is not None, began)
         self.report.waiting(wait, began)
         await self.close()
-        if wait.for_others:
-            await self._driver.wait(self._waiter.wake, seconds)
-        else:
-            await self._driver.sleep(self._clock, seconds, self._waiter.wake)
+        clock = REAL_TIME if wait.for_others else self._clock
+        await self._driver.sleep(seconds, self._waiter.wake, clock)
         waited = self._clock.monotonic() - began
         history.record_waited(offer.tier, waited)
         self.report.waited(offer.candidate.target, waited)
@@ -224,7 +199,7 @@ class Call(Generic[T]):
     def _prepare(self, target: Target) -> str | None:
         """Make the target's request, or say why it gets none."""
         only, name = self._options.only, target.provider.name
-        if only is not None and target.options.model and name not in only:
+        if only is not None and target.is_substitute and name not in only:
             return f"`only` leaves {name} out"
         too_small = self._compaction.why_too_small(target) if self._compaction else None
         return too_small or self._sender.prepare(target)
@@ -248,7 +223,7 @@ class Call(Generic[T]):
 
     async def _ask(self, candidate: Candidate, source: Callable[[], object]) -> object:
         """A source that hangs is as unavailable as one that fails."""
-        token = self._attempt_token(candidate.target)
+        token = self.stopper.new_token(candidate.target)
         try:
             return await self.stopper.run(source, token)
         except Interrupted:
@@ -259,15 +234,9 @@ class Call(Generic[T]):
         raise Unavailable(failure, self._sender.error(TimeLimitExceeded, detail))
 
     def _compactor(self) -> Compaction:
+        session = self._turn.session if self._turn else None
         self._compaction = self._compaction or Compaction(
-            self._engine,
-            self._setup.config.compaction,
-            self._turn.session if self._turn else None,
-            self._options,
-            self._sender,
-            self._history,
-            self.report,
-            self.stopper.run,
+            self._sender, session, self._options, self._history, self.report, self.stopper.run
         )
         return self._compaction
 
@@ -296,7 +265,7 @@ class Call(Generic[T]):
         """Find the failure behind an attempt's exception. A cancellation or a bug is raised."""
         self.stopper.raise_if_cancelled()
         if limit := attempt.token.reason:
-            is_deadline, detail = limit in self.stopper.deadlines, f"timed out: {limit} has passed"
+            is_deadline, detail = limit in self._limits.deadlines, f"timed out: {limit} has passed"
             if is_deadline:
                 self._history.record_out_of_time()
             failure = Failure(FailoverReason.TIMEOUT, detail=detail, caller_timeout=is_deadline)
@@ -318,10 +287,9 @@ class Call(Generic[T]):
         failure = self.report.without_keys(failure)
         is_mended = limits.enabled and self._sender.mend(attempt, failure)
         now, lease.running_time = self._clock.monotonic(), attempt.running_time()
-        blame = (
-            MENDED
-            if is_mended
-            else assign_blame(
+        blame = MENDED
+        if not is_mended:
+            blame = assign_blame(
                 failure,
                 lease,
                 limits,
@@ -331,7 +299,6 @@ class Call(Generic[T]):
                 can_refresh=history.can_refresh(lease.candidate),
                 is_answer=attempt.is_deliverable,
             )
-        )
         forget_refused(lease, failure)
         if blame.recovery is Recovery.SHRINK:
             failure = self._compactor().note_overflow(lease.target, failure)
@@ -339,7 +306,7 @@ class Call(Generic[T]):
         can_replay = was_rejected and self._sender.body.is_whole
         unsafe = None if can_replay else self._sender.why_not_again(attempt, failure)
         with self._engine.state.lock:  # A hedge may fail on another thread at the same moment.
-            self._scheduler.fail(lease, failure, blame, history, limits, now)
+            self._scheduler.fail(lease, failure, blame, history, now)
             history.record_failure(lease, failure, blame, unsafe, now)
             if lease.tier == 0 or attempt.is_deliverable:
                 self._shown = max(attempt, self._shown or attempt, key=self._worth_showing)
@@ -348,7 +315,7 @@ class Call(Generic[T]):
         self.report.failed(lease, failure, attempt.record)
 
     def _backoff(self, tier: int) -> float:
-        return self._limits.backoff(self._history.waits_on(tier).retries + 1, random())
+        return self._limits.backoff(self._history.retries_on.get(tier, 0) + 1, random())
 
     def _worth_showing(self, attempt: Attempt[T]) -> tuple[bool, bool]:
         return attempt.is_deliverable, attempt.target is self.primary
@@ -363,8 +330,7 @@ class Call(Generic[T]):
 
     async def resume(self) -> Attempt[T] | GiveUp:
         """Seek again, now that the sender asks for the rest of a broken answer."""
-        self.stopper.deadlines.pop(FIRST_OUTPUT_DEADLINE, None)
-        self._history.record_resumed(self.stopper.deadlines)
+        self._history.record_resumed()
         return await self.seek()
 
     def succeed(self, attempt: Attempt[T], progress: Progress | None = None) -> None:
@@ -395,7 +361,7 @@ class Call(Generic[T]):
             failure = shown.failure
         elif self._unavailable and history.is_primary_unavailable:
             failure, error = self._unavailable.failure, self._unavailable.shown
-        elif (failure := self._scheduler.obstacle(history, self._limits, now)).caller_timeout:
+        elif (failure := self._scheduler.obstacle(history, now)).caller_timeout:
             error = self._sender.error(TimeLimitExceeded, failure.detail)
         self._end(now)
         if shown and shown.is_deliverable:

@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any
 
 from resilience.calls.credentials import Run
-from resilience.calls.engine import Engine
 from resilience.calls.overrides import Options, overriding
 from resilience.calls.sender import Sender
-from resilience.config.schema import CompactionConfig
 from resilience.dialects.bodies import RequestBody
 from resilience.dialects.endpoints import Kind
 from resilience.dialects.payloads import dig, parse, serialise
@@ -43,11 +41,9 @@ class NotCompacted(Exception):
 class Compaction:
     """One call's overflows. `run` calls a user's function within the call's limits."""
 
-    engine: Engine
-    settings: CompactionConfig
+    sender: Sender[Any]
     session: Session | None
     options: Options
-    sender: Sender[Any]
     history: History
     report: Reporter
     run: Run
@@ -59,8 +55,8 @@ class Compaction:
         """Returns the failure with the target's context window, if that is known."""
         if failure.reason is FailoverReason.CONTEXT_OVERFLOW:
             if failure.context_limit:
-                self.engine.learn_window(target, failure.context_limit)
-            failure = replace(failure, context_limit=self.engine.window(target))
+                self.sender.engine.learn_window(target, failure.context_limit)
+            failure = replace(failure, context_limit=self.sender.engine.window(target))
         if self.session and not failure.output_too_large:
             size, known = len(self.sender.body.raw), self.session.too_large.get(target.name)
             self.session.too_large[target.name] = (
@@ -71,7 +67,7 @@ class Compaction:
         return failure
 
     def why_too_small(self, target: Target) -> str | None:
-        overflow, window = self._overflow, self.engine.window(target)
+        overflow, window = self._overflow, self.sender.engine.window(target)
         if overflow is None or window is None:
             return None
         needed = overflow.token_count or (overflow.context_limit or 0) + 1
@@ -80,7 +76,8 @@ class Compaction:
     def outcome_of(self, failure: Failure) -> outcomes.Outcome | None:
         if RECOVERIES[failure.reason] is not Recovery.SHRINK:
             return None
-        return outcomes.too_large(compacted=self._attempts > 0, disabled=not self.settings.enabled)
+        is_on = self.sender.setup.config.compaction.enabled
+        return outcomes.too_large(compacted=self._attempts > 0, disabled=not is_on)
 
     async def compact(self, target: Target, overflow: Failure) -> None:
         if not await self._shrink(target, overflow):
@@ -97,9 +94,10 @@ class Compaction:
             await self._shrink(target, replace(overflow, token_count=tokens))
 
     def _may_compact(self) -> bool:
-        is_on = self.engine.compactor and self.settings.enabled and not _is_compacting.get()
+        settings = self.sender.setup.config.compaction
+        is_on = self.sender.engine.compactor and settings.enabled and not _is_compacting.get()
         spent = max(self._attempts, self.session.compactions if self.session else 0)
-        has_budget = spent < self.settings.max_attempts and not self._has_failed
+        has_budget = spent < settings.max_attempts and not self._has_failed
         is_prompt = self.sender.kind is Kind.GENERATION and not self.history.is_resumed
         return bool(is_on and has_budget and is_prompt and self.sender.body.fields)
 
@@ -109,7 +107,7 @@ class Compaction:
         if self.session:  # It is spent first, so that parallel calls can't overspend.
             self.session.spend_compaction(overflow.context_limit)
         try:
-            self.sender.replace_body(_accepted(self.sender.body, await self._ask(overflow)))
+            self.sender.body = _accepted(self.sender.body, await self._ask(overflow))
         except Interrupted:
             self.history.record_out_of_time()
         except NotCompacted as why:
@@ -128,8 +126,8 @@ class Compaction:
 
     async def _ask(self, overflow: Failure) -> object:
         """The compactor may call a model. That is no part of this call, but keeps to its `only`."""
-        assert self.engine.compactor is not None
-        ask = partial(self.engine.compactor, parse(self.sender.body.raw), overflow)
+        assert self.sender.engine.compactor is not None
+        ask = partial(self.sender.engine.compactor, parse(self.sender.body.raw), overflow)
         receipts, turn = open_receipts.set(()), current_turn.set(None)
         flag = _is_compacting.set(True)
         try:

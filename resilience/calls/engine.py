@@ -1,6 +1,7 @@
 """Everything that the calls of one policy share."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from resilience.calls.stopper import Stopper
 from resilience.config.schema import Config
@@ -17,7 +18,7 @@ from resilience.repair.lessons import Lessons
 from resilience.reporting.subscribers import Audience
 from resilience.runtime.clock import Clock
 from resilience.runtime.forks import renew_after_fork
-from resilience.runtime.recent import Recent
+from resilience.runtime.recent import Recent, cached
 from resilience.sessions.registry import Sessions
 from resilience.state.memory import MAX_RECORDS
 from resilience.state.opening import open_state
@@ -31,7 +32,7 @@ class Setup:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.limits = Limits.of(config)
+        self.limits = cached(partial(Limits, config))  # By what a call overrides.
         self.providers = Providers(config)
         self.router = Router(config, self.providers)
 

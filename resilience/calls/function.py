@@ -1,26 +1,24 @@
 """`policy.call`: the loop around a user's function, for clients that do not use httpx."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, TypeVar, cast
+from typing import TypeVar, cast
 
 from resilience.calls.attempt import Attempt
 from resilience.calls.call import Call
-from resilience.calls.engine import Engine
+from resilience.calls.engine import Engine, Setup
 from resilience.calls.overrides import Options, in_force
-from resilience.dialects.bodies import RequestBody
+from resilience.calls.sender import Sender
 from resilience.dialects.endpoints import Kind
-from resilience.errors import CallRefused, ConfigError, ResilienceError
+from resilience.errors import CallRefused, ConfigError
 from resilience.failures.reasons import Failure
 from resilience.failures.responses import body_if_read, classify_response, headers_of, status_of
-from resilience.policy import targets
 from resilience.policy.blame import was_refused
 from resilience.policy.decision import GiveUp
 from resilience.policy.keys import own_key
-from resilience.repair.draft import Change
 from resilience.runtime.drivers import Driver, run_callback
 
 T = TypeVar("T")
@@ -54,8 +52,7 @@ async def call_function(
     options = in_force(options, setup.providers.by_name)
     own = None if provider.keys else own_key("")
     route = setup.router.route(provider, model or None, "", kind, own, options.role)
-    sender = _FunctionSender(engine, driver, function, kind, idempotent, setup.providers.secrets)
-    call = Call(engine, setup, driver, sender, route, options)
+    call = Call(_FunctionSender(engine, setup, driver, kind, function, idempotent), route, options)
     shown: Attempt[T] | None
     try:
         ending = await call.seek()
@@ -78,21 +75,13 @@ async def call_function(
 
 
 @dataclass
-class _FunctionSender(Generic[T]):
+class _FunctionSender(Sender[T]):
     engine: Engine
+    setup: Setup
     driver: Driver
-    function: Callable[[Target], T | Awaitable[T]]
     kind: Kind
+    function: Callable[[Target], T | Awaitable[T]]
     idempotent: bool
-    configured_secrets: Iterable[str]
-    signs: bool = False
-    body: RequestBody = field(default_factory=lambda: RequestBody(b""))
-
-    def replace_body(self, body: RequestBody) -> None:
-        self.body = body
-
-    def prepare(self, target: targets.Target) -> None:
-        """The function makes its own request, for any target."""
 
     async def send(self, attempt: Attempt[T]) -> None:
         provider, secret = attempt.target.provider, attempt.lease.key.secret
@@ -124,24 +113,6 @@ class _FunctionSender(Generic[T]):
             if close := close or getattr(response, "close", None):
                 await self.driver.resolve(close())
 
-    def is_stream(self) -> bool:
-        return False
-
-    def is_safe_to_hedge(self) -> bool:
-        return False  # A function that has lost can't be stopped.
-
-    def mend(self, attempt: Attempt[T], failure: Failure) -> bool:
-        return False
-
-    def confirm(self, attempt: Attempt[T]) -> list[Change]:
-        return []
-
     def why_not_again(self, attempt: Attempt[T], failure: Failure) -> str | None:
         is_safe = self.idempotent or was_refused(failure)
         return None if is_safe else "it may have been processed, so it is not run again"
-
-    def secrets(self) -> Iterable[str]:
-        return self.configured_secrets
-
-    def error(self, kind: type[ResilienceError], message: str) -> Exception:
-        return kind(message)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from resilience.config.messages import quoted, suggestion
 from resilience.errors import ConfigError
-from resilience.policy.limits import Limits
 
 
 class Options(NamedTuple):
@@ -23,13 +22,6 @@ class Options(NamedTuple):
         if self.only is None or outer.only is None:
             return merged
         return merged._replace(only=self.only & outer.only)
-
-    def applied_to(self, limits: Limits) -> Limits:
-        if self.deadline_ms is not None:
-            limits = limits._replace(deadline=self.deadline_ms / 1000, may_hedge=limits.enabled)
-        if self.max_retries is not None:
-            limits = limits._replace(max_retries=self.max_retries)
-        return limits
 
 
 def checked_options(

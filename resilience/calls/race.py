@@ -9,7 +9,8 @@ attempt has stopped, so a hedge may outlive a first attempt that has failed.
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from math import inf
+from typing import Generic, TypeVar
 
 from resilience.calls.attempt import LOST, Attempt
 from resilience.runtime.drivers import Driver
@@ -19,23 +20,22 @@ from resilience.runtime.threads import watchdog
 T = TypeVar("T")
 
 
-class Steps(NamedTuple, Generic[T]):
-    """What a race needs done."""
-
-    open_hedge: Callable[[Attempt[T]], Awaitable[Attempt[T] | None]]
-    run: Callable[[Attempt[T]], Awaitable[None]]
-    drop: Callable[[Attempt[T], Attempt[T] | None], Awaitable[None]]  # A loser, and the winner.
-
-
 class Race(Generic[T]):
     _winner: Attempt[T] | None = None
     _is_abandoned = False
     _error: Exception | None = None  # What a hedge raised, while there was no other winner.
 
-    def __init__(self, driver: Driver, first: Attempt[T], steps: Steps[T]) -> None:
-        self._driver = driver
-        self._first = first
-        self._steps = steps
+    def __init__(
+        self,
+        driver: Driver,
+        first: Attempt[T],
+        open_hedge: Callable[[Attempt[T]], Awaitable[Attempt[T] | None]],
+        run: Callable[[Attempt[T]], Awaitable[None]],
+        drop: Callable[[Attempt[T], Attempt[T] | None], Awaitable[None]],
+    ) -> None:
+        """`drop` takes a loser, and the winner if there is one."""
+        self._driver, self._first = driver, first
+        self._open_hedge, self._run, self._drop = open_hedge, run, drop
         self._running = [first]
         self._all_stopped = Signal()
         self._lock = threading.Lock()
@@ -48,11 +48,11 @@ class Race(Generic[T]):
         self._times = [began + delay for delay in delays]
         self._set_timer()
         try:
-            await self._steps.run(first)
+            await self._run(first)
             await self._drop_first_if_beaten()
             self._stop(first)
             if not self._all_stopped.is_set:
-                await self._driver.wait(self._all_stopped, None)
+                await self._driver.sleep(inf, self._all_stopped)
                 await self._drop_first_if_beaten()
             if self._error:
                 raise self._error
@@ -63,7 +63,7 @@ class Race(Generic[T]):
 
     async def _drop_first_if_beaten(self) -> None:
         if self._winner and self._winner is not self._first:
-            await self._steps.drop(self._first, self._winner)
+            await self._drop(self._first, self._winner)
 
     async def _abandon(self) -> None:
         """A hedge that is still running drops itself. The call sees to the first attempt."""
@@ -73,7 +73,7 @@ class Race(Generic[T]):
         for attempt in running:
             attempt.token.cancel(LOST)
         if winner and winner is not self._first and winner not in running:
-            await self._steps.drop(winner, None)
+            await self._drop(winner, None)
 
     def _claim(self, attempt: Attempt[T]) -> None:
         with self._lock:
@@ -107,13 +107,13 @@ class Race(Generic[T]):
         self._set_timer()
 
     async def _run_hedges(self) -> None:
-        while hedge := await self._steps.open_hedge(self._first):
+        while hedge := await self._open_hedge(self._first):
             hedge.on_output, hedge.token.is_urgent = self._claim, True
             with self._lock:
                 if is_in_time := not self._first.lease.is_settled:
                     self._running.append(hedge)
             if not is_in_time:
-                await self._steps.drop(hedge, None)
+                await self._drop(hedge, None)
                 break
             await self._run_hedge(hedge)
             if hedge.failure is None:
@@ -122,14 +122,14 @@ class Race(Generic[T]):
     async def _run_hedge(self, hedge: Attempt[T]) -> None:
         try:
             try:
-                await self._steps.run(hedge)
+                await self._run(hedge)
             finally:
                 if self._winner is not hedge:
-                    await self._steps.drop(hedge, self._winner)
+                    await self._drop(hedge, self._winner)
         except Exception as error:  # It is a cancellation or a bug, and the call's to raise.
             with self._lock:
                 if self._winner in (None, hedge):
                     self._error = error
         finally:
             if not self._stop(hedge) and self._winner is hedge:
-                await self._steps.drop(hedge, None)
+                await self._drop(hedge, None)

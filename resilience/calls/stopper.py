@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from resilience.calls.attempt import DEADLINE, FIRST_OUTPUT_DEADLINE
+from resilience.calls.attempt import ATTEMPT_TIMEOUT
 from resilience.errors import PolicyClosed, ResilienceError, TurnInterrupted
-from resilience.policy.limits import Limits
+from resilience.policy.history import History
+from resilience.policy.targets import Target
 from resilience.reporting.outcomes import CancellationSource
 from resilience.runtime.cancellation import CancelToken
 from resilience.runtime.clock import Clock
@@ -24,23 +25,18 @@ class Stopper:
     wake: Signal | None = None  # It ends the call's sleep.
     _tokens: tuple[CancelToken, ...] = ()
 
-    def __init__(self, driver: Driver, clock: Clock, limits: Limits, error: MakeError) -> None:
-        self._driver = driver
-        self._clock = clock
-        self._error = error
-        self.deadlines: dict[str, float] = {}  # By the names of their settings.
-        if limits.deadline:
-            self.deadlines[DEADLINE] = clock.monotonic() + limits.deadline
-        if limits.first_output_deadline:
-            self.deadlines[FIRST_OUTPUT_DEADLINE] = clock.monotonic() + limits.first_output_deadline
+    def __init__(self, driver: Driver, clock: Clock, history: History, error: MakeError) -> None:
+        self._driver, self._clock, self._history, self._error = driver, clock, history, error
 
-    def new_token(self) -> CancelToken:
-        """A token for a step that may block. The deadlines and `cancel` reach it."""
+    def new_token(self, target: Target | None = None) -> CancelToken:
+        """A token for a step that may block. A step at a `target` has its attempt timeout too."""
         token = CancelToken()
         token.is_urgent = self.is_in_turn
         self._tokens += (token,)
-        for name, at in self.deadlines.items():
+        for name, at in self._history.deadlines.items():
             token.cancel_after(at - self._clock.monotonic(), name)
+        if target and (seconds := target.timeout or self._history.limits.attempt_timeout):
+            token.cancel_after(seconds, ATTEMPT_TIMEOUT)
         if self.source:
             token.cancel(self.source)
         return token

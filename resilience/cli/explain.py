@@ -47,7 +47,7 @@ def explain(words: list[str], config_path: str | None, inference: bool) -> Resul
         )
         if ruled and plain and ruled.reason is not plain.reason:
             failure = replace(failure, reason=ruled.reason)
-    steps = _recovery(failure, Limits.of(config))
+    steps = _recovery(failure, Limits(config))
     data = {
         "reason": failure.reason,
         "status": failure.status,

@@ -19,7 +19,7 @@ from resilience.policy.keys import Key
 from resilience.policy.routes import Route, Router
 from resilience.policy.targets import Target, Tier
 from resilience.reporting.receipts import Receipt, track
-from resilience.runtime.clock import SystemClock
+from resilience.runtime.clock import REAL_TIME
 from resilience.runtime.secrets import redact
 from resilience.transport.pools import OwnPools
 from resilience.transport.transport import Transport
@@ -69,7 +69,7 @@ class _OneWay(Router):
 def probe(setup: Setup, stops: Iterable[Stop], say: Callable[[str, str], None]) -> list[Json]:
     """`say` gets each piece of the progress, and the text that is to follow it."""
     probes, rows = _plan(setup, stops), []
-    engine = Engine(_for_probing(setup.config), SystemClock(), None)
+    engine = Engine(_for_probing(setup.config), REAL_TIME, None)
     engine.setup.providers = setup.providers  # The stops' targets belong to these.
     with closing(Transport(engine, OwnPools(), _LIMITS)) as transport, _without_warnings():
         for number, (stop, key, known) in enumerate(probes, 1):

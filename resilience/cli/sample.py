@@ -42,7 +42,7 @@ class Address(NamedTuple):
 def as_entry(target: Target) -> Target:
     """The target as a chain entry has it. A model that only the caller knows gets a stand-in."""
     model = (target.model or "*").replace("*", _ANY_MODEL)
-    options = target.options if target.options.model else ChainEntry.model_construct(model=model)
+    options = target.options if target.is_substitute else ChainEntry.model_construct(model=model)
     return Target(target.provider, model, target.keys, options, member=target.member)
 
 

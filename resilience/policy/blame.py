@@ -114,7 +114,7 @@ def assign_blame(
 ) -> Blame:
     """`is_primary` marks the caller's own request, and `is_answer` a model's empty answer."""
     culprit, recovery, reason = culprit_of(failure), recovery_for(failure), failure.reason
-    target, key = lease.target, lease.key
+    key = lease.key
     if is_answer and culprit is Culprit.TARGET:
         culprit = Culprit.NOTHING
     if recovery is Recovery.STOP:
@@ -138,7 +138,7 @@ def assign_blame(
         return Blame(culprit, recovery, wait)
     if failure.from_prose:
         blocked_for, stated = min(blocked_for, limits.key_cooldown), 0.0
-    whole_key, account, quota, whole_target = target.scopes(key)
+    whole_key, account, quota, whole_target = lease.scopes
     scopes = {Culprit.KEY: whole_key, Culprit.ACCOUNT: account, Culprit.QUOTA: quota}
     # What a tenant's own key saw of the target says nothing for certain about other tenants.
     scope = scopes.get(culprit, quota if key.own else whole_target)

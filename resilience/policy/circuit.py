@@ -26,10 +26,11 @@ from bisect import bisect, bisect_left, insort
 from typing import NamedTuple
 
 from resilience.failures.reasons import Failure
-from resilience.policy.keys import Key
+from resilience.policy.history import History
 from resilience.policy.leases import Lease
 from resilience.policy.limits import Limits
 from resilience.policy.queues import Waiter
+from resilience.policy.targets import Candidate
 from resilience.runtime.recent import Recent
 from resilience.state.memory import MAX_RECORDS, State
 from resilience.state.records import Circuit, Scope
@@ -58,7 +59,7 @@ class _Run(NamedTuple):
 
     calls: float
     at: float
-    tenant: str | None  # The own key that all of them used, if they used one.
+    tenant: str  # The own key that all of them used, if they used one.
     is_unreachable: bool = False  # The latest never reached the provider.
 
 
@@ -76,23 +77,21 @@ class Circuits:
         return circuit if circuit and circuit.until > now else None
 
     def for_last_resort(
-        self, scope: Scope, key: Key, arrival: int, is_untried: bool, now: float
+        self, circuit: Circuit, candidate: Candidate, history: History, now: float
     ) -> Circuit | None:
-        """The circuit as it binds a call that has nowhere else to go."""
-        circuit, run = self.get(scope, now), self._runs.get(scope)
-        if circuit is None or (run and run.tenant not in (None, key.id)):
+        """An open circuit as it binds a call that has nowhere else to go."""
+        scope, arrival = candidate.target.circuit, history.arrival
+        if (run := self._runs.get(scope)) and run.tenant not in ("", candidate.key.id):
             return None
         is_lone = all(other == arrival for other in self._waiting.get(scope, ()))
         if is_lone and not circuit.probing:  # It is the probe, on its own backoff schedule.
             return None
+        if history.has_tried(candidate.target):
+            return circuit
         taken, early = self._untried_probes.get(scope, (0, now))
-        if is_untried and taken < self._early_probes(scope, circuit).at_once:
+        if taken < self._early_probes(scope, circuit).at_once:
             return None
-        if (
-            is_untried
-            and arrival >= self._untried.get(scope, [arrival])[-1]
-            and early < circuit.probe_at
-        ):
+        if arrival >= self._untried.get(scope, [arrival])[-1] and early < circuit.probe_at:
             return circuit._replace(probe_at=early, probing=False)
         return circuit
 
@@ -119,7 +118,7 @@ class Circuits:
     def record_first_output(self, lease: Lease, limits: Limits, now: float) -> None:
         """A probe's stream may last for minutes, and the other calls can't wait for its end."""
         self.record_success(lease)
-        self._runs.put(lease.target.circuit, _Run(limits.failures_to_open - 1, now, None))
+        self._runs.put(lease.target.circuit, _Run(limits.failures_to_open - 1, now, ""))
 
     def record_success(self, lease: Lease) -> None:
         scope, lease.is_probe = lease.target.circuit, False
@@ -135,11 +134,10 @@ class Circuits:
         """`is_first` says that this call has not failed on this target before."""
         scope = lease.target.circuit
         circuit, run = self.get(scope, now), self._runs.get(scope)
-        tenant = lease.key.id if lease.key.own else None
         if run and now - run.at < _MEMORY:
-            calls, tenant = run.calls + is_first, tenant if tenant == run.tenant else None
+            calls, tenant = run.calls + is_first, run.tenant if run.tenant == lease.tenant else ""
         else:
-            calls, tenant = is_first, None if circuit else tenant
+            calls, tenant = is_first, "" if circuit else lease.tenant
         run = _Run(calls, now, tenant, failure.unprocessed)
         self._runs.put(scope, run)
         if lease.is_probe if circuit else is_first and run.calls >= limits.failures_to_open:

@@ -16,6 +16,7 @@ Work that costs something is asked for only once a candidate is chosen: making a
 request, and fetching a key. Either may rule the candidate out, so the decision is asked again.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from resilience.failures.reasons import FailoverReason, Failure
@@ -25,7 +26,7 @@ from resilience.policy.hedging import hedge_offer
 from resilience.policy.history import History
 from resilience.policy.leases import Lease
 from resilience.policy.limits import Limits
-from resilience.policy.offers import SOON, Doubted, Obstacle, Offer, Offers
+from resilience.policy.offers import SOON, Obstacle, Offer, Offers
 from resilience.policy.targets import Candidate, Target
 from resilience.state.records import Block, Circuit
 
@@ -35,11 +36,6 @@ _PATIENCE_WITH_ONE_KEY = 10.0
 _SPREAD, _MOST_SPREAD = 0.1, 1.0
 _ASK_SOURCE_EVERY = 1.0  # A blocked key may be replaced, and its successor should be used soon.
 _OVERSHOOT = 0.02  # Sleeps end this much late, which must not cost a lone caller its last retry.
-
-
-class Send(NamedTuple):
-    offer: Offer
-    last_resort: bool = False
 
 
 class Wait(NamedTuple):
@@ -71,90 +67,76 @@ class GiveUp(NamedTuple):
     over_cap: bool = False
 
 
-Step = Send | Wait | Prepare | Fetch | Compact | GiveUp
+Step = Offer | Wait | Prepare | Fetch | Compact | GiveUp  # An offer is to be taken at once.
 
 
 def decide(
-    history: History,
-    health: Health,
-    limits: Limits,
-    now: float,
-    random: float,
-    beside: Lease | None = None,
+    history: History, health: Health, now: float, random: float, beside: Lease | None = None
 ) -> Step:
     """With `beside`, it is about a hedge for that lease, which goes at once or not at all."""
     if history.hopeless:
         return GiveUp(history.hopeless)
     if now >= history.deadline:
         return GiveUp(f"{history.deadline_name} has passed")
-    step: Send | Wait | GiveUp
+    route, offers = history.route, Offers(history, health, now, history.limits.cap)
+    step: Offer | Wait | GiveUp
     if beside:
-        offer = hedge_offer(history, health, beside, limits, now)
-        step = Send(offer) if offer else GiveUp("nothing is free for a hedge")
-    elif history.to_compact and history.failure and limits.enabled:
+        step = hedge_offer(offers, beside) or GiveUp("nothing is free for a hedge")
+    elif not history.limits.enabled:
+        if history.failure or history.skipped:
+            return GiveUp("retry.enabled is false")
+        order = health.rotation.order(route.first, history)
+        first = next(candidate for candidate in order if candidate.target is route.primary)
+        step = Offer(0, first, history.fetched.get(first, first), now)
+    elif history.to_compact and history.failure:
         return Compact(history.to_compact, history.failure)
-    elif limits.enabled:
-        step = _choose(history, health, limits, now, random)
-    elif history.failure or history.skipped:
-        return GiveUp("retry.enabled is false")
+    elif (here := offers.best(history.tier)) and here.is_sound:
+        step = here
     else:
-        route = history.route
-        first = next(
-            c for c in health.rotation.order(route.first, history) if c.target is route.primary
-        )
-        step = Send(Offer(0, first, history.fetched.get(first, first.key), now))
+        step = _Choice(history, health, history.limits, now, random).make(here, offers)
     if isinstance(step, GiveUp):
         return step
-    candidate = step.offer.candidate
-    target, key = candidate.target, candidate.key
-    is_as_written = target is history.route.primary and not target.options.model
+    candidate = step.candidate if isinstance(step, Offer) else step.offer.candidate
+    target = candidate.target
+    is_as_written = target is route.primary and not target.is_substitute
     if not ((is_as_written and history.as_written) or target in history.prepared):
         return Prepare(target)
-    if key.source and isinstance(step, Send) and candidate is not history.just_fetched:
+    if candidate.key.source and isinstance(step, Offer) and candidate is not history.just_fetched:
         return Fetch(candidate)
     return step
 
 
-def _choose(
-    history: History, health: Health, limits: Limits, now: float, random: float
-) -> Send | Wait | GiveUp:
-    offers = Offers(history, health, limits, now)
-    here = offers.best(history.tier)
-    if here and here.obstacle is None and here.doubted < Doubted.TARGET:
-        return Send(here)
-    choice = _Choice(history, health, limits, now, random)
-    step = choice.among(here, offers)
-    if isinstance(step, Send) or (
-        isinstance(step, Wait) and step.offer.obstacle is not Obstacle.CIRCUIT
-    ):
-        return step
-    offers = Offers(history, health, limits, now, last_resort=True)
-    bolder = choice.among(offers.best(history.tier), offers)
-    if isinstance(bolder, Send):
-        return Send(bolder.offer, last_resort=True)
-    return bolder if isinstance(bolder, Wait) else step
-
-
 class _Choice(NamedTuple):
+    """The choice among tiers, once the current one has no sound candidate free."""
+
     history: History
     health: Health
     limits: Limits
     now: float
     random: float
 
-    def among(self, here: Offer | None, offers: Offers) -> Send | Wait | GiveUp:
+    def make(self, here: Offer | None, offers: Offers) -> Offer | Wait | GiveUp:
+        step = self._among(here, offers)
+        is_on_circuit = isinstance(step, Wait) and step.offer.obstacle is Obstacle.CIRCUIT
+        if not (isinstance(step, GiveUp) or is_on_circuit):
+            return step
+        offers = replace(offers, last_resort=True)
+        bolder = self._among(offers.best(self.history.tier), offers)
+        return step if isinstance(bolder, GiveUp) else bolder
+
+    def _among(self, here: Offer | None, offers: Offers) -> Offer | Wait | GiveUp:
         history, current = self.history, self.history.tier
         # An empty abort is no reason to leave a target.
         stays = history.failure and history.failure.reason is FailoverReason.EMPTY_ABORT
         order = () if stays else (*range(current + 1, len(history.route.tiers)), *range(current))
         others = [*filter(None, map(offers.best, order))]
         free = [offer for offer in (here, *others) if offer and offer.obstacle is None]
-        free.sort(key=lambda offer: offer.doubted is Doubted.TARGET)
+        free.sort(key=lambda offer: not offer.is_sound)
         if here and here.obstacle is None:
-            return Send(free[0])
+            return free[0]
         wait = self._wait_for(here) if here else GiveUp("nothing is left to try")
         if later := [offer for offer in free if offer.tier > current]:
-            return self._while_patient(wait) or Send(later[0])
+            return self._while_patient(wait) or later[0]
         if isinstance(wait, Wait) and wait.offer.obstacle is Obstacle.BACKOFF:
             if self._while_patient(wait):
                 return wait
@@ -170,10 +152,10 @@ class _Choice(NamedTuple):
         has_failed = other.candidate.target in self.history.failed
         return _is_target_blocked(here) or not has_failed or other.obstacle is Obstacle.BLOCK
 
-    def _earliest(self, wait: Wait | GiveUp, offers: list[Offer]) -> Send | Wait | GiveUp:
+    def _earliest(self, wait: Wait | GiveUp, offers: list[Offer]) -> Offer | Wait | GiveUp:
         for offer in offers:
             if offer.obstacle is None:
-                return Send(offer)
+                return offer
         steps = [wait, *map(self._wait_for, offers)]
         if waits := [step for step in steps if isinstance(step, Wait)]:
             return min(waits, key=lambda step: step.offer.ready_at)
@@ -184,19 +166,19 @@ class _Choice(NamedTuple):
         if isinstance(wait, GiveUp):
             return None
         history, limits, offer = self.history, self.limits, wait.offer
-        target, waits = offer.candidate.target, history.waits_on(offer.tier)
+        target, retries = offer.candidate.target, history.retries_on.get(offer.tier, 0)
         is_unwell = target in history.costly or offer.candidate in history.unavailable
-        is_unwell |= bool(self.health.statistics.degraded(target.circuit, self.now, offer.key.id))
-        if is_unwell or self.health.circuits.get(target.circuit, self.now):
+        degraded = self.health.statistics.degraded(target.circuit, self.now, offer.fetched.key.id)
+        if is_unwell or degraded or self.health.circuits.get(target.circuit, self.now):
             return None
-        if history.waiting_since is None and waits.retries >= limits.retries_before_fallback:
+        if history.waiting_since is None and retries >= limits.retries_before_fallback:
             return None
         patience = limits.max_wait_before_fallback
         if patience is None:
             is_down = offer.obstacle is Obstacle.BACKOFF or _is_target_blocked(offer)
             has_siblings = len(history.route[offer.tier].candidates) > 1
             patience = limits.cap if has_siblings and not is_down else _PATIENCE_WITH_ONE_KEY
-        left = patience - waits.seconds
+        left = patience - history.waited_on.get(offer.tier, 0.0)
         if left <= SOON or offer.ready_at - self.now > left + SOON:
             return None
         return wait._replace(seconds=min(wait.seconds, left))
@@ -224,7 +206,7 @@ class _Choice(NamedTuple):
 
     def _wait_for_probe(self, offer: Offer, circuit: Circuit, seconds: float) -> Wait | GiveUp:
         """A call waits on the probes for as long as its own retries would have lasted."""
-        waited = self.history.waits_on(offer.tier).seconds
+        waited = self.history.waited_on.get(offer.tier, 0.0)
         room = min(self.limits.total_backoff() - waited, self.limits.cap)
         if circuit.probing and room > SOON:
             return self._affordable(Wait(offer, min(seconds, room), for_others=True), 0.0)

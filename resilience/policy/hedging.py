@@ -43,10 +43,9 @@ def rescue_delay(usual: Latency | None, time_left: float) -> float:
     return min(overdue, max(time_left / 2, min(1.25 * usual.p90, time_left * 3 / 4)))
 
 
-def hedge_offer(
-    history: History, health: Health, first: Lease, limits: Limits, now: float
-) -> Offer | None:
+def hedge_offer(offers: Offers, first: Lease) -> Offer | None:
     """A free candidate for a hedge. A blocked or paced key, or an open circuit, is never one."""
+    history, health, now, limits = offers.history, offers.health, offers.now, offers.history.limits
     budget = health.statistics.of(history.route.primary.circuit).hedges
     has_budget = limits.hedging and limits.hedge_budget > 0 and budget.balance >= 1
     is_overdue = first.running_time >= first.rescue_after
@@ -64,12 +63,12 @@ def hedge_offer(
             return has_budget and not first.hedges
         return all(hedge.is_returned for hedge in first.hedges if hedge.target is target)
 
-    offers, count = Offers(history, health, limits, now), len(history.route.tiers)
+    count = len(history.route.tiers)
     free = [
         offer
         for tier in (*range(first.tier, count), *range(first.tier))
-        for offer in offers.free(tier)
-        if is_allowed(offer.candidate.target)
+        for offer in offers.all(tier)
+        if offer.obstacle is None and is_allowed(offer.candidate.target)
     ]
     # If the last attempt there was slow too, the trouble is the target's and not one key's.
     slow_before = health.statistics.of(first.target.circuit).slow_in_a_row - bool(first.hedges)

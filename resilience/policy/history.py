@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from hashlib import sha256
 from math import inf
-from typing import NamedTuple
 
 from resilience.dialects.bodies import RequestBody
 from resilience.dialects.conversations import conversation_of
@@ -12,19 +11,14 @@ from resilience.failures.reasons import FailoverReason, Failure
 from resilience.policy.blame import KEY_CULPRITS, Blame, Recovery
 from resilience.policy.keys import Key
 from resilience.policy.leases import Lease
+from resilience.policy.limits import DEADLINE, Limits
 from resilience.policy.routes import Route
 from resilience.policy.targets import Candidate, Target
 
 # A failure that took this long has probably been generated and billed, like one that timed out.
 _SLOW_FAILURE = 60.0
+_NO_CURE = "sending it again would not help"
 SMALLEST_CACHED = 4096  # Providers cache no prompt under about 1,024 tokens.
-
-
-class Waits(NamedTuple):
-    """A call's waiting on one tier."""
-
-    retries: int = 0
-    seconds: float = 0.0
 
 
 class History:
@@ -37,54 +31,51 @@ class History:
     hopeless: str | None = None  # Why nothing more may be sent.
     unsafe_because: str | None = None  # Why, if it is that the request may have been processed.
     failed_at = -inf
+    deadlines: Mapping[str, float] = {}  # By the names of their settings.
+    deadline = inf  # The earliest of them.
     is_out_of_time = is_resumed = False
     to_compact: Target | None = None  # The target at which it has just overflowed.
     as_written = True  # The caller's request can go to the primary as it is.
 
     prepared: frozenset[Target] = frozenset()  # Their requests are made, beside the primary's.
     skipped: Mapping[Target, str] = {}  # They can't take the request, for these reasons.
-    ruled_out: frozenset[Target] = frozenset()
+    ruled_out: frozenset[Target | Candidate] = frozenset()  # No wait would help them.
     failed: frozenset[Target] = frozenset()  # They themselves have failed, not just their keys.
     costly: frozenset[Target] = frozenset()  # A failure there may have been billed.
 
-    fetched: Mapping[Candidate, Key] = {}  # The values of keys that have a source.
+    fetched: Mapping[Candidate, Candidate] = {}  # With the values that their sources gave.
     just_fetched: Candidate | None = None  # Each attempt asks the source anew.
     refreshed: frozenset[Candidate] = frozenset()
     unavailable: frozenset[Candidate] = frozenset()
-    retired: frozenset[Candidate] = frozenset()  # No wait would help them.
     sites_with_bad_keys: frozenset[str] = frozenset()
 
     owes_wait: frozenset[Target | Candidate] = frozenset()  # They failed since the last retry.
     not_before: Mapping[Target | Candidate, float] = {}
     retries = 0
-    waits: Mapping[int, Waits] = {}
+    retries_on: Mapping[int, int] = {}  # By tier.
+    waited_on: Mapping[int, float] = {}
     waiting_since: float | None = None
     is_queued = False
 
     def __init__(
-        self,
-        route: Route,
-        arrival: int,
-        body: RequestBody,
-        deadlines: Mapping[str, float],
+        self, route: Route, limits: Limits, arrival: int, body: RequestBody, now: float
     ) -> None:
         self.route = route
-        self.arrival = arrival
+        self.limits = limits
+        self.arrival = arrival  # Its place in any queue.
         self.size = len(body.raw)
-        self.deadlines = deadlines  # By the names of their settings.
-        self.deadline = min(deadlines.values()) if deadlines else inf
-        self.kept_keys = route.kept_keys or {}  # The key to keep to, at each provider.
+        self.has_affinity = route.affinity is not None and self.size >= SMALLEST_CACHED
+        self.kept_keys = route.kept_keys  # The key to keep to, at each provider.
         self._body = body
+        if limits.deadlines:
+            self.deadlines = {name: now + seconds for name, seconds in limits.deadlines.items()}
+            self.deadline = min(self.deadlines.values())
 
     def join_session(self, name: str, kept_keys: Mapping[str, str], fallback: object) -> None:
         """A turn's calls keep to the key, and to the fallback, that has their prompt cached."""
         self._session, self.kept_keys = name, self.route.kept_keys or dict(kept_keys)
         tiers = [tier.id for tier in self.route.tiers] if fallback else []
         self.tier = next((index for index, tier in enumerate(tiers) if tier == fallback), 0)
-
-    @property
-    def has_affinity(self) -> bool:
-        return self.route.affinity is not None and self.size >= SMALLEST_CACHED
 
     @cached_property
     def conversation(self) -> bytes:
@@ -99,9 +90,6 @@ class History:
     def has_tried(self, target: Target) -> bool:
         return any(attempt.target is target for attempt in self.attempts)
 
-    def waits_on(self, tier: int) -> Waits:
-        return self.waits.get(tier) or Waits()
-
     def can_refresh(self, candidate: Candidate) -> bool:
         return candidate.key.source is not None and candidate not in self.refreshed
 
@@ -114,7 +102,7 @@ class History:
 
     @property
     def deadline_name(self) -> str:
-        is_overall = min(self.deadlines, key=self.deadlines.__getitem__).startswith("retry.dead")
+        is_overall = self.deadlines.get(DEADLINE) == self.deadline
         return "retry.deadlineMs" if is_overall else "retry.firstOutputDeadlineMs"
 
     def record_prepared(self, target: Target, why_not: str | None) -> None:
@@ -124,7 +112,8 @@ class History:
             self.prepared |= {target}
 
     def record_fetched(self, candidate: Candidate, key: Key) -> None:
-        self.fetched, self.just_fetched = {**self.fetched, candidate: key}, candidate
+        self.fetched = {**self.fetched, candidate: candidate.with_value(key)}
+        self.just_fetched = candidate
 
     def record_attempt(self, lease: Lease) -> None:
         self.attempts += (lease.candidate,)
@@ -154,7 +143,7 @@ class History:
             is_blocked = blame.block and blame.is_certain
             self._owe_wait(candidate, -inf if is_blocked else now + blame.wait)
             if recovery is Recovery.RETIRE_KEY:
-                self.retired |= {candidate}
+                self.ruled_out |= {candidate}
             if blame.block and not lease.last_resort:
                 self.sites_with_bad_keys |= {target.provider.site}
         elif recovery is Recovery.REFRESH_KEY:
@@ -187,10 +176,11 @@ class History:
         self.to_compact, self.prepared, self.skipped = None, frozenset(), {}
         self.as_written = False
 
-    def record_resumed(self, deadlines: Mapping[str, float]) -> None:
+    def record_resumed(self) -> None:
         """From now on, the call asks for the rest of a broken answer."""
         self.record_new_body()
-        self.is_resumed, self.deadline = True, min(deadlines.values(), default=inf)
+        self.is_resumed, self.deadline = True, self.deadlines.get(DEADLINE, inf)
+        self.deadlines = {DEADLINE: self.deadline} if self.deadline < inf else {}
 
     def record_out_of_time(self) -> None:
         self.is_out_of_time = True
@@ -204,17 +194,10 @@ class History:
         if is_retry:
             self.retries += 1
             self.owes_wait = frozenset()
-            self._add_wait(tier, 1, 0.0)
+            self.retries_on = {**self.retries_on, tier: self.retries_on.get(tier, 0) + 1}
 
     def record_waited(self, tier: int, seconds: float) -> None:
-        self._add_wait(tier, 0, seconds)
-
-    def _add_wait(self, tier: int, retries: int, seconds: float) -> None:
-        before = self.waits_on(tier)
-        self.waits = {**self.waits, tier: Waits(before.retries + retries, before.seconds + seconds)}
+        self.waited_on = {**self.waited_on, tier: self.waited_on.get(tier, 0.0) + seconds}
 
     def stop(self, why: str) -> None:
         self.hopeless = self.hopeless or why
-
-
-_NO_CURE = "sending it again would not help"

@@ -2,7 +2,6 @@
 
 from math import inf
 
-from resilience.policy.keys import Key
 from resilience.policy.targets import Candidate
 from resilience.state.records import Scope
 
@@ -21,6 +20,7 @@ class Lease:
     probed_blocks: tuple[Scope, ...] = ()
     last_resort = False  # It goes out against a guessed block.
     is_first = True  # The call has not tried this target before.
+    is_resend = False  # It counts against `retry.budget`.
     is_trial = False  # Of a degraded target.
     well_at = inf  # When a trial's target was due back, if the trial has put that off.
     is_hedge = False
@@ -42,13 +42,12 @@ class Lease:
     weight_before = 0.0
 
     def __init__(
-        self, tier: int, candidate: Candidate, key: Key, queue: Scope, size: int, now: float
+        self, tier: int, candidate: Candidate, fetched: Candidate, size: int, now: float
     ) -> None:
         self.tier = tier
         self.candidate = candidate
         self.target = candidate.target
-        self.key = key  # The candidate's key, with its value fetched.
-        self.quota = self.target.quota(key)
-        self.queue = queue
+        self.key, self.scopes, self.queue = fetched.key, fetched.scopes, fetched.queue
+        self.tenant = self.key.id if self.key.own else ""
         self.size = size
         self.sent_at = now

@@ -50,6 +50,7 @@ class Provider:
         self.path = urlsplit(base_url).path
         self.site = f"{name}@{self.origin}"
         self.settings = settings
+        self.max_in_flight = settings.max_in_flight
         self.rules = rules
         self.apis: tuple[str, ...] = settings.api or (known.apis if known else ())
         self.key_variables = known.key_variables if known else ()

@@ -17,6 +17,7 @@ from operator import attrgetter
 from resilience.runtime.signals import Signal
 from resilience.state.records import Scope
 
+SLOTS = "slots"  # The key of a queue whose calls wait for room under `max_in_flight`.
 _OVERDUE = 1.0  # A working event loop is never this late.
 _LOOK_UP_EVERY = 2.0  # This bounds what a stuck lane costs the others.
 _by_arrival = attrgetter("arrival")
@@ -35,26 +36,17 @@ class Waiter:
         self.wake = wake
 
 
-class Queues:
-    def __init__(self) -> None:
-        self._queues: dict[Scope, dict[Hashable, list[Waiter]]] = {}
-
-    def __contains__(self, queue: Scope) -> bool:
-        return queue in self._queues
-
-    def __iter__(self) -> Iterator[Scope]:
-        return iter(tuple(self._queues))
+class Queues(dict[Scope, dict[Hashable, list[Waiter]]]):
+    """The lanes of each queue that has a call in it."""
 
     def lengths(self) -> dict[Scope, int]:
-        return {queue: sum(map(len, lanes.values())) for queue, lanes in self._queues.items()}
+        return {queue: sum(map(len, lanes.values())) for queue, lanes in self.items()}
 
     def has_calls_ahead(self, queue: Scope, arrival: int, now: float) -> bool:
-        return queue in self._queues and any(
-            first.arrival < arrival for first in self._live_heads(queue, now)
-        )
+        return any(first.arrival < arrival for first in self._live_heads(queue, now))
 
     def _live_heads(self, queue: Scope, now: float) -> Iterator[Waiter]:
-        lanes = self._queues.get(queue, {}).values()
+        lanes = self.get(queue, {}).values()
         return (lane[0] for lane in lanes if lane[0].due + _OVERDUE > now)
 
     def join(self, waiter: Waiter, queue: Scope, due: float, now: float) -> float:
@@ -62,10 +54,10 @@ class Queues:
         if waiter.queue != queue:
             self.leave(waiter, now)
             waiter.queue = queue
-            lanes = self._queues.setdefault(queue, {})
+            lanes = self.setdefault(queue, {})
             insort(lanes.setdefault(waiter.lane, []), waiter, key=_by_arrival)
         waiter.due = due
-        if due < inf or self._queues[queue][waiter.lane][0] is not waiter:
+        if due < inf or self[queue][waiter.lane][0] is not waiter:
             return inf
         if self.has_calls_ahead(queue, waiter.arrival, now):
             self.wake_first(queue, now, only_if_asleep=True)
@@ -73,9 +65,9 @@ class Queues:
 
     def leave(self, waiter: Waiter, now: float) -> None:
         queue, waiter.queue = waiter.queue, None
-        if queue is None or waiter.lane not in self._queues.get(queue, ()):
+        if queue is None or waiter.lane not in self.get(queue, ()):
             return  # A forked child starts with no queues.
-        lanes = self._queues[queue]
+        lanes = self[queue]
         lane = lanes[waiter.lane]
         index = bisect_left(lane, waiter.arrival, key=_by_arrival)
         del lane[index]
@@ -84,7 +76,7 @@ class Queues:
         elif index == 0:
             _wake(lane[0], now)
         if not lanes:
-            del self._queues[queue]
+            del self[queue]
         self.wake_first(queue, now, only_if_asleep=True)
 
     def wake_first(self, queue: Scope, now: float, only_if_asleep: bool = False) -> None:
@@ -92,8 +84,13 @@ class Queues:
         if first and (first.due == inf or not only_if_asleep):
             _wake(first, now)
 
+    def offer_slots(self, now: float) -> None:
+        for queue in tuple(self):
+            if queue.key == SLOTS:
+                self.wake_first(queue, now)
+
     def wake_all(self) -> None:
-        for lanes in self._queues.values():
+        for lanes in self.values():
             for lane in lanes.values():
                 lane[0].due = inf  # What it was waiting for may be over.
                 lane[0].wake.set()

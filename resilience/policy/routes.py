@@ -32,7 +32,7 @@ class Route:
         self.first = first
         self.role = role
         self.affinity: str | None = None  # The format in which to find its conversation, if any.
-        self.kept_keys: Mapping[str, str] | None = None  # The key to start with, at a provider.
+        self.kept_keys: Mapping[str, str] = {}  # The key to start with, at a provider.
         self._find_fallbacks = find_fallbacks
         self._tiers: tuple[Tier, ...] = ()
 

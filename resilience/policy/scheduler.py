@@ -5,25 +5,16 @@ from itertools import count
 from math import inf
 
 from resilience.failures.reasons import FailoverReason, Failure
-from resilience.policy.blame import Blame
-from resilience.policy.decision import (
-    Compact,
-    Fetch,
-    GiveUp,
-    Prepare,
-    Send,
-    Wait,
-    decide,
-)
-from resilience.policy.health import SLOTS, Health, slots_of
+from resilience.policy.blame import MENDED, Blame, Culprit
+from resilience.policy.decision import Compact, Fetch, GiveUp, Prepare, Wait, decide
+from resilience.policy.health import Health
 from resilience.policy.hedging import hedge_delay, record_hedge, rescue_delay
 from resilience.policy.history import History
 from resilience.policy.leases import Lease
 from resilience.policy.limits import Limits
-from resilience.policy.offers import Doubted, Obstacle, Offers
+from resilience.policy.offers import Doubted, Obstacle, Offer, Offers
 from resilience.policy.pacing.headers import RawHeaders
-from resilience.policy.providers import Provider
-from resilience.policy.queues import Waiter
+from resilience.policy.queues import SLOTS, Waiter
 from resilience.policy.targets import Candidate, Target
 from resilience.runtime.forks import renew_after_fork
 from resilience.state.memory import State
@@ -36,7 +27,7 @@ _AT_ONCE = 0.05  # A decision this soon after a failure is made as of the failur
 class Scheduler:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._arrivals = count()
+        self.arrivals = count()
         self.after_fork()
         renew_after_fork(self)
         state.on_relief, state.queued_pools = self._wake_all, self._longest_queues
@@ -44,16 +35,11 @@ class Scheduler:
     def after_fork(self) -> None:
         self.health = Health(self._state)  # The parent's calls in flight and in queues are gone.
 
-    def next_arrival(self, priority: int) -> int:
-        """A call's place in any queue. Each step of priority outweighs every possible arrival."""
-        return next(self._arrivals) - (priority << 64)
-
     def schedule(
         self,
         history: History,
         waiter: Waiter | None,
         beside: Lease | None,
-        limits: Limits,
         now: float,
         random: float,
     ) -> Lease | Wait | Prepare | Fetch | Compact | GiveUp:
@@ -61,52 +47,56 @@ class Scheduler:
         if history.failure and now - history.failed_at < _AT_ONCE and not history.waiting_since:
             now = history.failed_at  # This keeps the announced delay equal to the scheduled one.
         with self._state.lock:
-            step = decide(history, self.health, limits, now, random, beside)
-            if isinstance(step, Send):
+            step = decide(history, self.health, now, random, beside)
+            if isinstance(step, Offer):
                 if waiter:
                     self.stop_waiting(waiter, now)
-                return self._lease(history, step, beside, limits, now)
+                return self._lease(history, step, beside, now)
             if isinstance(step, Wait) and waiter:
-                return self._start_waiting(history, waiter, step, limits, now)
+                return self._start_waiting(history, waiter, step, now)
             return step
 
-    def _lease(
-        self, history: History, send: Send, beside: Lease | None, limits: Limits, now: float
-    ) -> Lease:
-        offer = send.offer
-        tier = history.route[offer.tier]
-        queue = tier.queue(offer.key)
-        lease = Lease(offer.tier, offer.candidate, offer.key, queue, history.size, now)
-        lease.probed_blocks, lease.last_resort = offer.probes, send.last_resort
-        self.health.rotation.advance(tier, offer.candidate, history)
+    def _lease(self, history: History, offer: Offer, beside: Lease | None, now: float) -> Lease:
+        health, limits = self.health, history.limits
+        lease = Lease(offer.tier, offer.candidate, offer.fetched, history.size, now)
+        lease.probed_blocks, lease.last_resort = offer.probes, offer.last_resort
         if beside:
-            record_hedge(history, self.health, beside, lease)
-        self.health.record_attempt(lease, history, limits, now)
+            record_hedge(history, health, beside, lease)
+        if history.attempts:
+            lease.is_first = not history.has_tried(lease.target)
+            lease.is_resend = history.is_resend(lease.candidate)
+        elif limits.hedging:
+            health.statistics.of(history.route.primary.circuit).hedges.earn(limits.hedge_budget)
+        if lease.target.provider.max_in_flight:
+            health.in_flight[lease.target.provider.site] += 1
+        health.rotation.advance(history.route[offer.tier], offer.candidate, history)
+        health.pacer.record_sent(lease, self._state.crowds.get(lease.queue, 1))
+        health.statistics.record_attempt(lease, limits, now)
+        health.circuits.take_probe(lease, now)
+        health.blocks.take_probes(lease, now)
         return lease
 
-    def hedge_delays(self, history: History, lease: Lease, limits: Limits) -> list[float]:
+    def hedge_delays(self, history: History, lease: Lease) -> list[float]:
         """How long after this attempt's start a hedge is to be tried."""
         with self._state.lock:
             usual = self.health.statistics.of(lease.target.circuit).latency(lease.is_stream)
         lease.rescue_after = rescue_delay(usual, history.deadline - lease.sent_at)
-        soonest = min(hedge_delay(usual, lease.is_stream, limits), lease.rescue_after)
+        soonest = min(hedge_delay(usual, lease.is_stream, history.limits), lease.rescue_after)
         return sorted({soonest, lease.rescue_after} - {inf})
 
-    def _start_waiting(
-        self, history: History, waiter: Waiter, wait: Wait, limits: Limits, now: float
-    ) -> Wait:
-        health, offer = self.health, wait.offer
+    def _start_waiting(self, history: History, waiter: Waiter, wait: Wait, now: float) -> Wait:
+        health, offer, target = self.health, wait.offer, wait.offer.candidate.target
         if offer.obstacle not in (Obstacle.BLOCK, Obstacle.PACE, Obstacle.FULL):
             self.stop_waiting(waiter, now)
-            if health.circuits.get(offer.candidate.target.circuit, now):
-                is_untried = not history.has_tried(offer.candidate.target)
-                health.circuits.start_waiting(waiter, offer.candidate.target.circuit, is_untried)
+            if health.circuits.get(target.circuit, now):
+                health.circuits.start_waiting(waiter, target.circuit, not history.has_tried(target))
             return wait
         health.circuits.stop_waiting(waiter)
-        queue = history.route[offer.tier].queue(offer.key)
-        if offer.obstacle is Obstacle.FULL:
-            full = offer, *Offers(history, health, limits, now).full(offer.tier)
-            queue = slots_of(one.candidate.target.provider for one in full)
+        queue = offer.fetched.queue
+        if offer.obstacle is Obstacle.FULL:  # It waits for room at any provider that is full.
+            offers = offer, *Offers(history, health, now, history.limits.cap).all(offer.tier)
+            sites = {o.candidate.target.scope.site for o in offers if o.obstacle is Obstacle.FULL}
+            queue = Scope(" ".join(sorted(sites)), SLOTS, "")
         due = inf if offer.is_behind else now + wait.seconds
         return wait._replace(seconds=min(wait.seconds, health.queues.join(waiter, queue, due, now)))
 
@@ -116,52 +106,51 @@ class Scheduler:
             queue = waiter.queue
             self.health.queues.leave(waiter, now)
             if queue and queue.key == SLOTS:  # It may have been ahead of another queue's calls.
-                self._offer_slots(now)
+                self.health.queues.offer_slots(now)
 
     def record_response(
-        self,
-        lease: Lease,
-        headers: RawHeaders,
-        accepted: bool,
-        limits: Limits,
-        now: float,
-        epoch: float,
+        self, lease: Lease, headers: RawHeaders, accepted: bool, now: float, epoch: float
     ) -> None:
         """The provider has counted the request, whatever becomes of the response's body."""
         with self._state.lock:
             pacer, queues = self.health.pacer, self.health.queues
             is_queued = lease.queue in queues
-            if not accepted:
-                lease.limited_resource = headers.get(b"x-ratelimit-resource", b"").decode("latin-1")
-            headers = headers if limits.paced else {}
             if pacer.record_response(lease, headers, accepted, is_queued, now, epoch) and is_queued:
                 queues.wake_first(lease.queue, now)  # The key may be ready sooner than it looked.
 
     def record_first_output(self, lease: Lease, limits: Limits, now: float) -> None:
-        if lease.is_probe:
-            with self._state.lock:
+        with self._state.lock:
+            if lease.is_probe:
                 self.health.circuits.record_first_output(lease, limits, now)
-        if lease.is_trial:
-            with self._state.lock:
+            if lease.is_trial:
                 self.health.statistics.record_trial_output(lease, now)
 
     def succeed(self, lease: Lease, now: float) -> None:
         with self._state.lock:
-            self.health.record_success(lease, now)
+            self.health.circuits.record_success(lease)
+            self.health.statistics.record_success(lease, now)
+            self.health.blocks.record_success(lease, now)
             self.release(lease, now)
 
     def fail(
-        self,
-        lease: Lease,
-        failure: Failure,
-        blame: Blame,
-        history: History,
-        limits: Limits,
-        now: float,
+        self, lease: Lease, failure: Failure, blame: Blame, history: History, now: float
     ) -> None:
         with self._state.lock:
-            self.health.pacer.record_landed(lease, lease.queue in self.health.queues)
-            self.health.record_failure(lease, failure, blame, history, limits, now)
+            health, limits, target = self.health, history.limits, lease.target
+            health.pacer.record_landed(lease, lease.queue in health.queues)
+            if blame.scope and blame.block:
+                witness = None if blame.is_certain else history.witness
+                health.blocks.record_failure(lease, blame.scope, blame.block, witness, now)
+                if limits.paced and not witness and failure.reason is FailoverReason.RATE_LIMIT:
+                    health.pacer.record_rejected(lease, failure.retry_after or 0.0, blame.wait, now)
+            health.statistics.of(target.circuit).failures += blame is not MENDED
+            if failure.caller_timeout and not failure.unprocessed:
+                health.statistics.record_timed_out(lease, limits, now)
+            if blame.culprit is Culprit.TARGET:
+                if not health.circuits.get(target.circuit, now):  # An outage is no brown-out.
+                    health.statistics.record_failure(lease, limits, now)
+                is_first = target not in history.failed
+                health.circuits.record_failure(lease, failure, is_first, limits, now)
             self.release(lease, now)
 
     def lose(self, lease: Lease, winner: Target | None, limits: Limits, now: float) -> None:
@@ -174,34 +163,26 @@ class Scheduler:
     def release(self, lease: Lease, now: float) -> None:
         """Take a lease back, with no verdict on its key or target."""
         with self._state.lock:
-            if not lease.is_returned:
-                lease.is_returned = True
-                self.health.pacer.record_landed(lease, False)
-                if lease.is_probe:
-                    self.health.circuits.return_probe(lease, now)
-                if lease.is_trial:
-                    self.health.statistics.end_trial(lease, now, is_good=False)
-                if lease.target.provider.settings.max_in_flight:
-                    self._free_slot(lease.target.provider, now)
-
-    def _free_slot(self, provider: Provider, now: float) -> None:
-        health = self.health
-        health.in_flight[provider.site] = max(health.in_flight[provider.site] - 1, 0)
-        self._offer_slots(now)
-
-    def _offer_slots(self, now: float) -> None:
-        for queue in self.health.queues:
-            if queue.key == SLOTS:
-                self.health.queues.wake_first(queue, now)
+            if lease.is_returned:
+                return
+            health, provider, lease.is_returned = self.health, lease.target.provider, True
+            health.pacer.record_landed(lease, False)
+            if lease.is_probe:
+                health.circuits.return_probe(lease, now)
+            if lease.is_trial:
+                health.statistics.end_trial(lease, now, is_good=False)
+            if provider.max_in_flight:
+                health.in_flight[provider.site] = max(health.in_flight[provider.site] - 1, 0)
+                health.queues.offer_slots(now)
 
     def record_unavailable(self, candidate: Candidate, until: float) -> None:
         with self._state.lock:
-            self.health.record_unavailable(candidate.target, candidate.key, until)
+            self.health.blocks.record_unavailable(candidate, until)
 
-    def obstacle(self, history: History, limits: Limits, now: float) -> Failure:
+    def obstacle(self, history: History, now: float) -> Failure:
         """What keeps a call from a primary that it has not tried."""
         with self._state.lock:
-            offer = Offers(history, self.health, limits._replace(cap=inf), now).best(0)
+            offer = Offers(history, self.health, now, cap=inf).best(0)
         wait = max(offer.ready_at - now, 0.0) if offer else None
         if offer and offer.record:
             return Failure(offer.record.reason, wait, offer.record.status)

@@ -49,11 +49,6 @@ class Latency(NamedTuple):
     p90: float
 
 
-class _Outcome(NamedTuple):
-    tenant: str  # The own key that the attempt used, or "" for a configured key.
-    has_failed: bool
-
-
 class Budget:
     """Extra requests as a share of calls. Each call earns that share, and each extra costs one."""
 
@@ -70,7 +65,8 @@ class TargetStatistics:
     unproven: str | None = None  # The tenant of its last record, until enough trials succeed.
 
     def __init__(self) -> None:
-        self.outcomes: deque[_Outcome] = deque(maxlen=_WINDOW)
+        # The tenant of each first attempt, and whether that failed.
+        self.outcomes: deque[tuple[str, bool]] = deque(maxlen=_WINDOW)
         # The times to a whole answer, and to a stream's first output.
         self.samples = deque[float](maxlen=_SAMPLES), deque[float](maxlen=_SAMPLES)
         self.hedges, self.resends = Budget(), Budget()
@@ -86,14 +82,14 @@ class TargetStatistics:
         return known
 
     def fails_too_often(self, rate: float) -> bool:
-        failures, total = sum(one.has_failed for one in self.outcomes), len(self.outcomes)
+        failures, total = sum(failed for _, failed in self.outcomes), len(self.outcomes)
         return total >= _FEWEST_OUTCOMES and failures >= rate * total
 
     def tenant_to_blame(self, rate: float) -> str:
         """The tenant with the most failures, unless the target fails the others too."""
-        failures = Counter(one.tenant for one in reversed(self.outcomes) if one.has_failed)
+        failures = Counter(tenant for tenant, failed in reversed(self.outcomes) if failed)
         worst = max(failures, key=failures.__getitem__)
-        others = [one.has_failed for one in self.outcomes if one.tenant != worst]
+        others = [failed for tenant, failed in self.outcomes if tenant != worst]
         return "" if sum(others) >= max(rate * len(others), _FEWEST_WITNESSES) else worst
 
     def add_good_trial(self) -> bool:
@@ -104,12 +100,8 @@ class TargetStatistics:
         return is_enough
 
     def forget(self, tenant: str) -> None:
-        kept = [one for one in self.outcomes if tenant and one.tenant != tenant]
+        kept = [one for one in self.outcomes if tenant and one[0] != tenant]
         self.outcomes = deque(kept, _WINDOW)
-
-
-def _tenant(lease: Lease) -> str:
-    return lease.key.id if lease.key.own else ""
 
 
 class Statistics:
@@ -126,15 +118,11 @@ class Statistics:
         holds = record and record.until > now and (key is None or record.tenant in ("", key))
         return record if holds else None
 
-    def is_avoided(self, scope: Scope, key: str, now: float) -> bool:
-        record = self.degraded(scope, now, key)
-        return bool(record and record.trial_at > now)
-
-    def record_attempt(self, lease: Lease, is_resend: bool, limits: Limits, now: float) -> None:
+    def record_attempt(self, lease: Lease, limits: Limits, now: float) -> None:
         scope = lease.target.circuit
         target = self.of(scope)
         target.attempts += 1
-        if is_resend:
+        if lease.is_resend:
             target.resends.balance = max(target.resends.balance - 1, 0.0)
         elif limits.retry_budget and lease.is_first and not lease.is_hedge:
             target.resends.earn(limits.retry_budget)
@@ -152,7 +140,7 @@ class Statistics:
         if lease.latency is not None:
             target.samples[lease.is_stream].append(lease.latency)
         if lease.is_first:
-            target.outcomes.append(_Outcome(_tenant(lease), False))
+            target.outcomes.append((lease.tenant, False))
         if not lease.hedges:
             target.slow_in_a_row = 0
         if lease.is_trial:
@@ -196,7 +184,7 @@ class Statistics:
     ) -> None:
         if not lease.is_first or limits.failure_rate > 1:
             return
-        scope, tenant = lease.target.circuit, _tenant(lease)
+        scope, tenant = lease.target.circuit, lease.tenant
         target = self.of(scope)
         if record := self.degraded(scope, now, lease.key.id):
             if lease.is_trial:
@@ -204,7 +192,7 @@ class Statistics:
                 has_hung = lease.well_at < inf and lease.latency is None
                 self._rest(lease, record if has_hung else _resting(now, record.tenant))
             return
-        target.outcomes.append(_Outcome(tenant, True))
+        target.outcomes.append((tenant, True))
         blamed = target.unproven if target.unproven in ("", tenant) else None
         if blamed is None and (is_too_slow or target.fails_too_often(limits.failure_rate)):
             blamed = target.tenant_to_blame(limits.failure_rate)

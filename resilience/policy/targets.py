@@ -1,6 +1,7 @@
 """Targets, and the tiers in which a call tries them. None of these changes once it is made."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from resilience.config.schema import ChainEntry, PoolMember
 from resilience.policy.keys import Key
@@ -29,6 +30,7 @@ class Target:
         self.keys = keys
         self.path = path
         self.options = options or _NO_OPTIONS
+        self.is_substitute = bool(self.options.model)  # The caller did not name it.
         self.member = member  # Its place in a pool.
         timeout = (member.attempt_timeout_ms if member else None) or self.options.attempt_timeout_ms
         self.timeout = timeout / 1000 if timeout else None
@@ -42,42 +44,45 @@ class Target:
     def __repr__(self) -> str:
         return f"Target({self.name})"
 
-    def quota(self, key: Key) -> Scope:
-        """What a rate limit on this key applies to."""
-        return Scope(self.scope.site, key.account, self.scope.model)
 
-    def scopes(self, key: Key) -> tuple[Scope, ...]:
-        """Every scope whose block keeps this key from this target."""
-        site = self.scope.site
-        return Scope(site, key.id, ""), Scope(site, key.account, ""), self.quota(key), self.scope
+class Scopes(NamedTuple):
+    """Every scope whose block keeps one key from one target."""
+
+    key: Scope
+    account: Scope
+    quota: Scope  # What a rate limit on the key applies to.
+    target: Scope
 
 
 class Candidate:
     """One way to send a request: a target, and one of its keys."""
 
-    __slots__ = ("id", "key", "target", "weight")
-
-    def __init__(self, target: Target, key: Key) -> None:
+    def __init__(self, target: Target, key: Key, queue: Scope) -> None:
         self.target = target
         self.key = key
+        self.queue = queue
         self.id = f"{target.name} {key.id}" if target.member else key.id
         self.weight = (target.member.weight if target.member else 1) / len(target.keys)
+        site, _, model = target.scope
+        account, quota = Scope(site, key.account, ""), Scope(site, key.account, model)
+        self.scopes = Scopes(Scope(site, key.id, ""), account, quota, target.scope)
+
+    def with_value(self, key: Key) -> "Candidate":
+        """The same, once its key has been fetched."""
+        is_alone = self.queue.key == self.key.id
+        return Candidate(
+            self.target, key, self.queue._replace(key=key.id) if is_alone else self.queue
+        )
 
 
 class Tier:
     """Candidates that are equals. A call rotates among them, or waits, before it moves on."""
 
-    __slots__ = ("_queue", "candidates", "id", "targets")
-
     def __init__(self, targets: Iterable[Target]) -> None:
         self.targets = tuple(targets)
-        self.candidates = tuple(Candidate(t, key) for t in self.targets for key in t.keys)
         self.id = self.targets[0].circuit
-        keys = [one.key for one in self.candidates if one.key.own or len(self.candidates) == 1]
-        self._queue = self.targets[0].scope._replace(key=keys[0].id if keys else "*")
-
-    def queue(self, key: Key) -> Scope:
-        """Calls share a queue only if they wait for the same keys."""
-        queue = self._queue
-        is_fetched = len(self.candidates) == 1 and key.id != queue.key
-        return queue._replace(key=key.id) if is_fetched else queue
+        pairs = [(target, key) for target in self.targets for key in target.keys]
+        # Calls share a queue only if they wait for the same keys.
+        owner = next((key.id for _, key in pairs if key.own or len(pairs) == 1), "*")
+        queue = self.targets[0].scope._replace(key=owner)
+        self.candidates = tuple(Candidate(target, key, queue) for target, key in pairs)

@@ -13,7 +13,6 @@ from resilience.failures.reasons import FailoverReason, Failure
 from resilience.policy.decision import GiveUp, Wait
 from resilience.policy.history import History
 from resilience.policy.leases import Lease
-from resilience.policy.limits import Limits
 from resilience.policy.targets import Target
 from resilience.reporting import events, outcomes
 from resilience.reporting.outcomes import Outcome
@@ -45,15 +44,10 @@ class Reporter:
     _incidents: Mapping[tuple[str, str], int] = {}
 
     def __init__(
-        self,
-        audience: Audience,
-        history: History,
-        limits: Limits,
-        secrets: Callable[[], Iterable[str]],
+        self, audience: Audience, history: History, secrets: Callable[[], Iterable[str]]
     ) -> None:
         self._audience = audience
         self._history = history
-        self._limits = limits
         self._secrets = secrets
         self.record = CallRecord()
         attach(self.record)
@@ -98,12 +92,12 @@ class Reporter:
         failure, self._unannounced = self._unannounced, None
         if failure:
             self.resends += 1
-            counts = self.resends, self._history.retries, self._limits.max_retries
+            counts = self.resends, self._history.retries, self._history.limits.max_retries
             self.emit(events.AutoRetryStart, target, *counts, round(delay * 1000), failure.reason)
         return failure
 
     def waiting(self, wait: Wait, now: float) -> None:
-        offer, most = wait.offer, self._limits.max_retries
+        offer, most = wait.offer, self._history.limits.max_retries
         target, delay = offer.candidate.target, wait.delay(now)
         if failure := self._resending(target, delay):
             retry = f"retry {self._history.retries} of {most} in"

@@ -32,3 +32,7 @@ class SystemClock:
 
     async def asleep(self, seconds: float, wake: Signal) -> None:
         await wake.await_set(seconds)
+
+
+# What another call, thread or process will do is waited for on this, whatever the policy's clock.
+REAL_TIME = SystemClock()

@@ -11,10 +11,10 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from resilience.runtime.cancellation import CancelToken, Interrupted
-from resilience.runtime.clock import Clock
+from resilience.runtime.clock import REAL_TIME, Clock
 from resilience.runtime.signals import Signal, call_soon, on_this_loop, running_loop
 from resilience.runtime.threads import workers
 
@@ -32,46 +32,23 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a coroutine suspended under the sync driver")
 
 
-class Driver(Protocol):
-    is_async: bool
-
-    async def run(
-        self, operation: Operation[T], token: CancelToken, late: Callable[[T], object] | None = None
-    ) -> T:
-        """Raises `Interrupted` on cancellation. A result that comes after that goes to `late`."""
-
-    async def offload(self, blocking: Callable[[], T]) -> T:
-        """Run a function without blocking an event loop."""
-
-    async def resolve(self, value: T | Awaitable[T]) -> T:
-        """What a user's callback gave, awaited if need be."""
-
-    async def sleep(self, clock: Clock, seconds: float, wake: Signal) -> None: ...
-
-    async def wait(self, signal: Signal, seconds: float | None) -> None:
-        """Wait in real time for what another call, thread or process will do."""
-
-    def spawner(self) -> Callable[[Task], object]:
-        """A function for any thread, which starts a task beside the code that is running now."""
-
-    def runner(self) -> Hashable:
-        """The thread or event loop that is running this code."""
-
-
 class SyncDriver:
     is_async = False
 
     async def run(
         self, operation: Operation[T], token: CancelToken, late: Callable[[T], object] | None = None
     ) -> T:
-        """A thread can't leave a blocking call, so a worker makes it if that may be needed."""
+        """Raises `Interrupted` on cancellation. A result that comes after that goes to `late`."""
         blocking: Callable[[], T] = operation  # type: ignore[assignment]
+        # A thread can't leave a blocking call, so a worker makes it if that may be needed.
         return _on_worker(blocking, token, late) if token.is_urgent else blocking()
 
     async def offload(self, blocking: Callable[[], T]) -> T:
+        """Run a function without blocking an event loop."""
         return blocking()
 
     async def resolve(self, value: T | Awaitable[T]) -> T:
+        """What a user's callback gave, awaited if need be."""
         if not inspect.isawaitable(value):
             return value
         import anyio
@@ -79,17 +56,16 @@ class SyncDriver:
         # This thread may be running an event loop already.
         return _on_worker(partial(anyio.run, ASYNC.resolve, value), CancelToken(), None)
 
-    async def sleep(self, clock: Clock, seconds: float, wake: Signal) -> None:
+    async def sleep(self, seconds: float, wake: Signal, clock: Clock = REAL_TIME) -> None:
         clock.sleep(seconds, wake)
 
-    async def wait(self, signal: Signal, seconds: float | None) -> None:
-        signal.wait(seconds)
-
     def spawner(self) -> Callable[[Task], object]:
+        """A function for any thread, which starts a task beside the code that is running now."""
         context = copy_context()
         return lambda task: workers.submit(lambda: context.copy().run(finish, task()))
 
     def runner(self) -> Hashable:
+        """The thread or event loop that is running this code."""
         return threading.get_ident()
 
 
@@ -143,11 +119,8 @@ class AsyncDriver:
     async def resolve(self, value: T | Awaitable[T]) -> T:
         return await value if inspect.isawaitable(value) else value
 
-    async def sleep(self, clock: Clock, seconds: float, wake: Signal) -> None:
+    async def sleep(self, seconds: float, wake: Signal, clock: Clock = REAL_TIME) -> None:
         await clock.asleep(seconds, wake)
-
-    async def wait(self, signal: Signal, seconds: float | None) -> None:
-        await signal.await_set(seconds)
 
     def spawner(self) -> Callable[[Task], object]:
         loop, context = running_loop(), copy_context()
@@ -168,6 +141,7 @@ def _start_task(loop: Any, task: Task, context: Context) -> None:
         sys.modules["trio"].lowlevel.spawn_system_task(task, context=context)
 
 
+Driver = SyncDriver | AsyncDriver
 SYNC, ASYNC = SyncDriver(), AsyncDriver()
 
 

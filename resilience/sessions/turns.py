@@ -129,7 +129,7 @@ class LeasedTurn:
                 break
             if not interrupt:
                 announced = self._announce_wait(waited, announced)
-            await driver.wait(self._wake, max(min(self._poll(), patience - waited), 0.001))
+            await driver.sleep(max(min(self._poll(), patience - waited), 0.001), self._wake)
             force = interrupt and time.monotonic() - began >= _GRACE
             change = partial(lines.advance, turn=self._id, lease=lease, force=force)
         if announced is not None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import httpx
 
     from resilience.clouds.framing import Framing
+    from resilience.dialects.seam import Seam
     from resilience.dialects.translation.translate import Translation
     from resilience.fitting.fit import Fitted
 
@@ -56,6 +57,7 @@ class Outgoing(NamedTuple):
     dropped: tuple[str, ...] = ()
     repairs: tuple[Change, ...] = ()
     extra_headers: Mapping[str, str] = {}
+    seam: Seam | None = None  # It is set if this asks for the rest of a broken answer.
 
 
 def as_written(request: Request) -> Outgoing:

@@ -38,20 +38,19 @@ class Preparation:
 
     def __init__(self, engine: Engine, setup: Setup, request: Request, primary: Target) -> None:
         self._engine, self._setup, self._request, self._primary = engine, setup, request, primary
-        self.body = request.body
 
-    @property
-    def is_resuming(self) -> bool:
-        return bool(self.seam or self.range)
+    def make(self, target: Target, body: RequestBody) -> str | None:
+        """Returns why the request can't be made, if it can't."""
+        try:
+            self._made = {**self._made, target: self._make(target, body)}
+        except CannotCarry as why:
+            return str(why)
+        return None
 
-    def make(self, target: Target) -> None:
-        """Raises `CannotCarry`."""
-        self._made = {**self._made, target: self._make(target, self.body)}
-
-    def for_attempt(self, target: Target, key: Key) -> Outgoing:
+    def for_attempt(self, target: Target, key: Key, body: RequestBody) -> Outgoing:
         request = self._request
         if request.sealed_by is not None and self._is_sealed_against(target, key):
-            fields = without_reasoning(self.body.fields)
+            fields = without_reasoning(body.fields)
             with suppress(CannotCarry):
                 made = self._make(target, RequestBody(serialise(fields)))
                 removed = Change("input.*.encrypted_content", "removed")
@@ -59,8 +58,7 @@ class Preparation:
                 return made._replace(dropped=dropped, repairs=repairs)
         # A continuation is asked for afresh, since the seam follows the latest request for it.
         if self.seam or (target not in self._made and self._has_lessons(target)):
-            with suppress(CannotCarry):
-                self.make(target)
+            self.make(target, body)
         return self._made.get(target) or as_written(request)
 
     def _has_lessons(self, target: Target) -> bool:
@@ -85,20 +83,23 @@ class Preparation:
         if not body.is_whole:
             raise CannotCarry(TOO_LARGE_TO_KEEP)
         if self.range:
-            return self._rest_of_download(target, body, *self.range)
+            if target is not self.range[0]:
+                raise CannotCarry("a download goes on only where it began")
+            return self._outgoing(target, body)._replace(extra_headers=self.range[1])
         if self.seam is None:
             return self._outgoing(target, body)
         if self._setup.router.description_of(target).prefill:
             with suppress(CannotCarry):  # A prefill does not translate, but an instruction does.
-                return self._outgoing(target, _continuation(self.seam, body, prefill=True))
-        return self._outgoing(target, _continuation(self.seam, body, prefill=False))
+                return self._continuation(self.seam, target, body, prefill=True)
+        return self._continuation(self.seam, target, body, prefill=False)
 
-    def _rest_of_download(
-        self, target: Target, body: RequestBody, origin: Target, headers: dict[str, str]
+    def _continuation(
+        self, seam: Seam, target: Target, body: RequestBody, prefill: bool
     ) -> Outgoing:
-        if target is not origin:
-            raise CannotCarry("a download goes on only where it began")
-        return self._outgoing(target, body)._replace(extra_headers=headers)
+        fields = seam.continuation(body.fields, prefill=prefill)
+        if fields is None:
+            raise CannotCarry("the answer can't be continued there")
+        return self._outgoing(target, RequestBody(serialise(fields)))._replace(seam=seam)
 
     def _outgoing(self, target: Target, body: RequestBody) -> Outgoing:
         request = self._request
@@ -106,7 +107,7 @@ class Preparation:
         def repair(draft: Draft) -> tuple[Draft, list[Change]]:
             return self._repairs_for(target, draft.api).apply(draft, self._engine.clock.monotonic())
 
-        if target.options.model:
+        if target.is_substitute:
             site = target.provider.site
             is_issuer = target is self._primary or any(
                 site == s for s, _ in request.sealed_by or ()
@@ -123,7 +124,7 @@ class Preparation:
 
         if (target, api) not in self._repairs:
             settings = self._setup.config.repair
-            allowed = ("all", "fallbacks") if target.options.model else ("all",)
+            allowed = ("all", "fallbacks") if target.is_substitute else ("all",)
             repairs = Repairs(
                 self._engine.lessons,
                 (target.scope, api),
@@ -133,26 +134,14 @@ class Preparation:
             self._repairs = {**self._repairs, (target, api): repairs}
         return self._repairs[target, api]
 
-    def mend(self, target: Target, sent: Outgoing, failure: Failure) -> bool:
+    def mend(self, target: Target, body: RequestBody, sent: Outgoing, failure: Failure) -> bool:
         from resilience.repair.diagnosis import may_be_mended
 
-        draft = may_be_mended(failure) and (sent.draft or draft_of(self._request, self.body))
-        if not (draft and self._repairs_for(target, draft.api).mend(draft, failure)):
-            return False
-        try:
-            self.make(target)
-        except CannotCarry:
-            return False
-        return True
+        draft = may_be_mended(failure) and (sent.draft or draft_of(self._request, body))
+        is_mended = draft and self._repairs_for(target, draft.api).mend(draft, failure)
+        return bool(is_mended) and self.make(target, body) is None
 
     def confirm(self, target: Target, sent: Outgoing) -> list[Change]:
         """The target has answered, so its repairs were right. Returns the new lessons."""
         now = self._engine.clock.monotonic()
         return self._repairs_for(target, sent.draft.api).confirm(now) if sent.draft else []
-
-
-def _continuation(seam: Seam, body: RequestBody, prefill: bool) -> RequestBody:
-    fields = seam.continuation(body.fields, prefill=prefill)
-    if fields is None:
-        raise CannotCarry("the answer can't be continued there")
-    return RequestBody(serialise(fields))

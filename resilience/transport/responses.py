@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
 from math import ceil
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from resilience.dialects.openai_chat.wire import error_body
 from resilience.dialects.payloads import Json, serialise
@@ -76,7 +77,8 @@ def byte_stream(library: Library, is_async: bool, source: Source) -> httpx.SyncB
     return stream
 
 
-class Head(NamedTuple):
+@dataclass(slots=True)
+class Head:
     """A response without its body."""
 
     status: int

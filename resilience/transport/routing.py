@@ -127,7 +127,7 @@ def find_route(
             route.kept_keys = {site: key.id}
         sealed_by = frozenset((target.provider.site, key.account) for target, key in known)
         return request._replace(sealed_by=sealed_by), route
-    if binding and issuer.options.model and site != provider.site:
+    if binding and issuer.is_substitute and site != provider.site:
         fallback = Target(issuer.provider, issuer.model, (key,), issuer.options)
         return request, Route(fallback, Tier([fallback]), role)
     key = key if key in primary.keys else primary.keys[0]

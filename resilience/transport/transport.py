@@ -73,12 +73,12 @@ class Transport(_Base):
         request, route = find_route(setup, request, options.role, engine.issuers)
         pools, primary = self._resilience_pools, route.primary
         sender = HttpSender(engine, setup, driver, pools, self._sdk_error, request, primary)
-        call = Call(engine, setup, driver, sender, route, options)
+        call = Call(sender, route, options)
         try:
             ending = await call.seek()
             if isinstance(ending, GiveUp):
-                return await deliver_failure(request, driver.is_async, call, sender, ending)
-            return deliver_answer(request, driver.is_async, call, sender, ending)
+                return await deliver_failure(call, sender, ending)
+            return deliver_answer(call, sender, ending)
         except BaseException as error:
             call.abandon(error)
             await call.close()

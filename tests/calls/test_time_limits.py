@@ -148,7 +148,7 @@ def test_a_timeout_that_is_shorter_than_the_usual_answer_says_nothing(make, fake
 
 
 def test_with_no_samples_only_a_stream_is_hedged_and_after_ten_seconds():
-    limits = Limits.of(resilience.Config(hedging={"enabled": True}))
+    limits = Limits(resilience.Config(hedging={"enabled": True}))
     assert [hedge_delay(None, stream, limits) for stream in (True, False)] == [10, float("inf")]
 
 

@@ -9,15 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resilience import Config, FailoverReason, Failure
-from resilience.calls.attempt import DEADLINE
 from resilience.calls.engine import Engine
 from resilience.dialects.bodies import RequestBody
 from resilience.dialects.endpoints import Kind
 from resilience.policy.blame import assign_blame
-from resilience.policy.decision import Compact, Fetch, GiveUp, Prepare, Send, Wait, decide
+from resilience.policy.decision import Compact, Fetch, GiveUp, Prepare, Wait, decide
 from resilience.policy.history import History
 from resilience.policy.leases import Lease
-from resilience.policy.offers import Obstacle
+from resilience.policy.offers import Obstacle, Offer
 from resilience.policy.providers import Provider
 from resilience.testing import Error, FakeClock
 from tests.support import HELLO
@@ -37,24 +36,23 @@ class Scene:
         }
         retry["fallback_chains"] = {"default": chain}
         self.engine = Engine(Config(providers=providers, retry=retry), FakeClock(), None)
-        self.limits, self.scheduler = self.engine.setup.limits, self.engine.scheduler
+        self.limits, self.scheduler = self.engine.setup.limits(), self.engine.scheduler
         self.new_call()
 
     def new_call(self, body=b"{}"):
-        setup, deadline = self.engine.setup, self.limits.deadline
+        setup, arrival = self.engine.setup, next(self.scheduler.arrivals)
         provider = setup.providers.by_name["a"]
         route = setup.router.route(provider, "m", "", Kind.GENERATION, None, None)
-        deadlines = {DEADLINE: self.now + deadline} if deadline else {}
-        self.history = History(route, self.scheduler.next_arrival(0), RequestBody(body), deadlines)
+        self.history = History(route, self.limits, arrival, RequestBody(body), self.now)
         return self
 
     def decide(self, random=0.0):
-        return decide(self.history, self.scheduler.health, self.limits, self.now, random)
+        return decide(self.history, self.scheduler.health, self.now, random)
 
     def fail(self, reason, retry_after=None):
         """Follow the decisions up to the next attempt, if there is one, and let that fail."""
         history, limits = self.history, self.limits
-        while not isinstance(step := self.decide(), Send):
+        while not isinstance(step := self.decide(), Offer):
             if isinstance(step, Prepare):
                 history.record_prepared(step.target, None)
             elif isinstance(step, Wait):
@@ -63,20 +61,20 @@ class Scene:
                 self.now += step.seconds
             else:
                 return self
-        lease = self.scheduler.schedule(history, None, None, limits, self.now, 0.0)
+        lease = self.scheduler.schedule(history, None, None, self.now, 0.0)
         assert isinstance(lease, Lease)
         history.record_attempt(lease)
         failure, backoff = Failure(reason, retry_after), limits.backoff(history.retries + 1)
         facts = {"is_primary": lease.tier == 0, "can_refresh": False, "is_answer": False}
         blame = assign_blame(failure, lease, limits, self.now, backoff=backoff, **facts)
-        self.scheduler.fail(lease, failure, blame, history, limits, self.now)
+        self.scheduler.fail(lease, failure, blame, history, self.now)
         history.record_failure(lease, failure, blame, None, self.now)
         return self
 
 
 def sent_to(step):
-    assert isinstance(step, Send)
-    return step.offer.candidate.target.name, step.offer.key.secret
+    assert isinstance(step, Offer)
+    return step.candidate.target.name, step.fetched.key.secret
 
 
 def test_a_new_call_goes_to_the_primary():
@@ -91,13 +89,13 @@ def test_a_keys_failure_goes_to_its_sibling_before_the_chain(reason):
 def test_a_targets_failure_backs_off_on_the_same_key():
     step = Scene(["k1", "k2"], ["b/m"]).fail(R.OVERLOADED).decide()
     assert (step.seconds, step.offer.obstacle) == (0.5, Obstacle.BACKOFF)
-    assert step.offer.key.secret == "k1" and step.offer.is_retry
+    assert step.offer.fetched.key.secret == "k1" and step.offer.is_retry
 
 
 @pytest.mark.parametrize(("random", "seconds"), [(0, 4), (0.5, 4.2), (1, 4.4)])
 def test_the_earliest_unblock_is_waited_for_with_a_spread(random, seconds):
     step = Scene(["k1", "k2"]).fail(R.RATE_LIMIT, 9).fail(R.RATE_LIMIT, 4).decide(random)
-    assert (step.offer.key.secret, step.seconds) == ("k2", pytest.approx(seconds))
+    assert (step.offer.fetched.key.secret, step.seconds) == ("k2", pytest.approx(seconds))
 
 
 def test_a_fallback_is_prepared_only_once_it_is_chosen():
@@ -147,7 +145,7 @@ def test_a_stated_block_binds_a_new_call_and_a_guessed_one_only_steers():
 def test_a_targets_stated_wait_binds_others_once_a_second_request_confirms_it():
     scene = Scene().fail(R.OVERLOADED, 900)
     assert isinstance(scene.new_call().decide(), GiveUp)
-    assert isinstance(scene.new_call(b'{"n": 2}').decide(), Send)
+    assert isinstance(scene.new_call(b'{"n": 2}').decide(), Offer)
     assert isinstance(scene.fail(R.OVERLOADED, 900).new_call(b'{"n": 3}').decide(), GiveUp)
 
 

@@ -10,7 +10,7 @@ from resilience.state.crowds import MOST_COUNTED, count_in
 from resilience.state.opening import open_store
 from resilience.state.records import Scope
 from resilience.testing import Error
-from tests.policy.pacing.fleet import send, target_with
+from tests.policy.pacing.fleet import quota, send, target_with
 from tests.real_servers import eventually
 
 POOL, OTHER_POOL = (Scope("site", name, "m") for name in ("*", "key"))
@@ -69,7 +69,7 @@ def test_the_gap_is_stretched_by_the_head_count(crowd):
     pacer.record_landed(rejected, is_queued=True)
     pacer.record_rejected(rejected, stated=0.1, blocked_for=0.1, now=0)
     send(pacer, TARGET, KEY, now=1, crowd=crowd)
-    assert pacer.ready_at(TARGET, KEY, 10) == pytest.approx(1 + 0.1 * crowd)
+    assert pacer.ready_at(quota(TARGET, KEY), 10) == pytest.approx(1 + 0.1 * crowd)
 
 
 @pytest.mark.parametrize(
@@ -81,5 +81,8 @@ def test_a_busy_sibling_is_held_briefly_after_a_rejection(is_shared, blocked_for
     pacer = Pacer(is_shared)
     send(pacer, TARGET, BUSY, now=0)
     pacer.record_rejected(send(pacer, TARGET, KEY, now=0), blocked_for, blocked_for, now=took)
-    holds = [max(pacer.ready_at(TARGET, key, 10, is_queued=True) - took, 0) for key in (BUSY, IDLE)]
+    holds = [
+        max(pacer.ready_at(quota(TARGET, key), 10, is_queued=True) - took, 0)
+        for key in (BUSY, IDLE)
+    ]
     assert holds == pytest.approx([held, 0])

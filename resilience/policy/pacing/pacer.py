@@ -18,7 +18,6 @@ The figures in this package's comments come from the simulation in `tests/policy
 
 from math import inf
 
-from resilience.policy.keys import Key
 from resilience.policy.leases import Lease
 from resilience.policy.pacing.gaps import Gap
 from resilience.policy.pacing.headers import (
@@ -29,7 +28,6 @@ from resilience.policy.pacing.headers import (
     with_refills,
 )
 from resilience.policy.pacing.meters import Meter, is_running_low, weight_of
-from resilience.policy.targets import Target
 from resilience.runtime.recent import Recent
 from resilience.state.memory import MAX_RECORDS
 from resilience.state.records import Scope
@@ -113,13 +111,9 @@ class Pacer:
         self._unanswered: dict[Scope, int] = {}
         self._held: Recent[Scope, float] = Recent(MAX_RECORDS)
 
-    def ready_at(self, target: Target, key: Key, size: int, is_queued: bool = False) -> float:
+    def ready_at(self, quota: Scope, size: int, is_queued: bool = False) -> float:
         """`is_queued` says that the key has a queue, if only of the call that asks."""
-        if not (self._paces or self._held):
-            return -inf
-        quota = target.quota(key)
-        pace = self._paces.get(quota)
-        is_busy = quota in self._unanswered
+        pace, is_busy = self._paces.get(quota), quota in self._unanswered
         if pace is None:
             return self._held.get(quota, -inf) if is_busy or is_queued else -inf
         is_alone = not (is_busy or (is_queued and pace.is_contended))
@@ -127,7 +121,7 @@ class Pacer:
 
     def record_sent(self, lease: Lease, crowd: int) -> None:
         """`crowd` is the number of processes that queue for the same keys."""
-        quota = lease.quota
+        quota = lease.scopes.quota
         self._unanswered[quota] = self._unanswered.get(quota, 0) + 1
         if pace := self._paces.get(quota):
             idle_since = max(pace.used_at, pace.ready_at(weight_of(lease.size), is_alone=False))
@@ -140,9 +134,9 @@ class Pacer:
         """The request awaits no response any more. Returns how many on its key still do."""
         if not lease.awaits_response:
             return 0
-        others = self._unanswered.pop(lease.quota, 1) - 1
+        others = self._unanswered.pop(lease.scopes.quota, 1) - 1
         if others:
-            self._unanswered[lease.quota] = others
+            self._unanswered[lease.scopes.quota] = others
         lease.awaits_response, lease.contended = False, bool(others or is_queued)
         return others
 
@@ -156,12 +150,12 @@ class Pacer:
         epoch: float,
     ) -> bool:
         """Returns whether the key has a pace."""
-        others, pace = self.record_landed(lease, is_queued), self._paces.get(lease.quota)
+        others, pace = self.record_landed(lease, is_queued), self._paces.get(lease.scopes.quota)
         counts = read_counts(headers)
         if is_running_low(counts, others, lease.size):
-            pace = pace or self._paces.put(lease.quota, Pace(now, self._is_shared))
+            pace = pace or self._paces.put(lease.scopes.quota, Pace(now, self._is_shared))
         elif pace and lease.pace is pace and not (lease.contended or pace.gap):
-            del self._paces[lease.quota]
+            del self._paces[lease.scopes.quota]
             return False
         if pace:
             pace.record_response(lease, with_refills(counts, headers, epoch), accepted, others, now)
@@ -170,9 +164,9 @@ class Pacer:
     def record_rejected(self, lease: Lease, stated: float, blocked_for: float, now: float) -> None:
         if self._is_shared and blocked_for <= _BRIEF_BLOCK:
             self._hold_busy_siblings(lease, now)
-        pace = self._paces.get(lease.quota)
+        pace = self._paces.get(lease.scopes.quota)
         if pace is None and lease.contended:  # A lone caller loses nothing by waiting each 429 out.
-            pace = self._paces.put(lease.quota, Pace(now, self._is_shared))
+            pace = self._paces.put(lease.scopes.quota, Pace(now, self._is_shared))
         if pace:
             pace.record_rejected(lease, stated, blocked_for)
 
@@ -182,7 +176,8 @@ class Pacer:
         Without this hold, four processes have 0.10 rejections a call, not 0.06.
         """
         until = now + min(now - rejected.sent_at, _LONGEST_HOLD)
-        for quota in map(rejected.target.quota, rejected.target.keys):
+        for key in rejected.target.keys:
+            quota = rejected.scopes.quota._replace(key=key.account)
             if quota in self._unanswered:
                 self._held.put(quota, until)
 

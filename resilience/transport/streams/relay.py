@@ -1,5 +1,9 @@
 """The bodies that the caller reads while the call goes on."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from resilience.calls.attempt import Attempt
 from resilience.calls.call import Call
 from resilience.errors import IncompleteStream
@@ -7,9 +11,14 @@ from resilience.failures.reasons import FailoverReason, Failure
 from resilience.policy.decision import GiveUp
 from resilience.reporting.events import StreamResumed
 from resilience.transport.downloads import Download
-from resilience.transport.incoming import Reply
+from resilience.transport.framing import Converted
+from resilience.transport.incoming import Incoming
 from resilience.transport.keys import scrubbed
+from resilience.transport.responses import Source, byte_stream
 from resilience.transport.sender import HttpSender
+
+if TYPE_CHECKING:
+    import httpx
 
 _NOT_THE_REST = Failure(
     FailoverReason.STREAM_READ_ERROR,
@@ -18,16 +27,28 @@ _NOT_THE_REST = Failure(
 )
 
 
+def relayed(
+    call: Call[Incoming], sender: HttpSender, attempt: Attempt[Incoming], reply: Incoming
+) -> httpx.Response:
+    library, framing = sender.request.library, sender.request.framing
+    relay: Source = (_StreamRelay if reply.stream else _BodyRelay)(call, sender, attempt)
+    if reply.stream and framing:
+        relay = Converted(relay, framing.encoder())
+    return reply.head.streaming(library, byte_stream(library, sender.driver.is_async, relay))
+
+
 class _Relay:
     _resumes = 0
 
-    def __init__(self, call: Call[Reply], sender: HttpSender, attempt: Attempt[Reply]) -> None:
+    def __init__(
+        self, call: Call[Incoming], sender: HttpSender, attempt: Attempt[Incoming]
+    ) -> None:
         self._call = call
         self._stopper = call.stopper
         self._sender = sender
         self._attempt = attempt
 
-    def _go_on_with(self, attempt: Attempt[Reply], broke: Failure) -> None:
+    def _go_on_with(self, attempt: Attempt[Incoming], broke: Failure) -> None:
         self._attempt, self._resumes = attempt, self._resumes + 1
         self._call.report.emit(StreamResumed, attempt.target, broke.reason, self._resumes)
         self._call.begin_answer(attempt)
@@ -43,18 +64,20 @@ class _Relay:
             self._call.abandon(None)
 
 
-class StreamRelay(_Relay):
+class _StreamRelay(_Relay):
     """One attempt's events, and after a break, perhaps those of its continuations."""
 
     _error: Exception | None = None
 
-    def __init__(self, call: Call[Reply], sender: HttpSender, attempt: Attempt[Reply]) -> None:
+    def __init__(
+        self, call: Call[Incoming], sender: HttpSender, attempt: Attempt[Incoming]
+    ) -> None:
         super().__init__(call, sender, attempt)
         self._follow(attempt)
         if attempt.failure and not self._reader.events.whole:
             self._end_with(attempt.failure)  # The call has given up, and shows this failure.
 
-    def _follow(self, attempt: Attempt[Reply]) -> None:
+    def _follow(self, attempt: Attempt[Incoming]) -> None:
         assert attempt.result and attempt.result.stream
         self._attempt, self._reader = attempt, attempt.result.stream
         self._ready, self._reader.held = self._reader.held, b""
@@ -93,10 +116,10 @@ class StreamRelay(_Relay):
         if self._reader.error:
             failure = call.explain(broken, self._reader.error)
         call.fail(broken, failure)
-        ending: Attempt[Reply] | GiveUp = GiveUp("output had already reached the caller")
+        ending: Attempt[Incoming] | GiveUp = GiveUp("output had already reached the caller")
         is_final = failure.permanent or events.progress.tool_call_complete
         if events.seam and events.seam.resumable and not is_final:
-            self._sender.ask_for_the_rest(events.seam)
+            self._sender.preparation.seam = events.seam
             ending = await call.resume()
         if isinstance(ending, GiveUp):
             await call.close()
@@ -121,17 +144,17 @@ class StreamRelay(_Relay):
         await self._abandon(None)
 
 
-class BodyRelay(_Relay):
+class _BodyRelay(_Relay):
     """A body that is not looked into. The call has succeeded once all of it has been read."""
 
     def __init__(
-        self, call: Call[Reply], sender: HttpSender, attempt: Attempt[Reply], method: str
+        self, call: Call[Incoming], sender: HttpSender, attempt: Attempt[Incoming]
     ) -> None:
         super().__init__(call, sender, attempt)
         reply = attempt.result
-        assert reply and reply.rest
-        self._start, self._body, self._received = reply.content, reply.rest, len(reply.content)
-        self._head = reply.head if method == "GET" else None
+        assert reply is not None
+        self._start, self._body, self._received = reply.content, reply.body, len(reply.content)
+        self._head = reply.head if sender.request.original.method == "GET" else None
         self._download: Download | None = None  # It is worked out at the first break.
 
     async def read(self) -> bytes | None:
@@ -163,15 +186,15 @@ class BodyRelay(_Relay):
         call, broken, received = self._call, self._attempt, self._received
         await call.close()
         call.fail(broken, failure := call.explain(broken, error))
-        ending: Attempt[Reply] | GiveUp = GiveUp("the body had begun to reach the caller")
+        ending: Attempt[Incoming] | GiveUp = GiveUp("the body had begun to reach the caller")
         download = self._download or (self._head and Download.of(self._head))
         if download:
-            self._sender.ask_for_range(broken.target, download.headers_after(received))
+            self._sender.preparation.range = broken.target, download.headers_after(received)
             ending = await call.resume()
         if download and isinstance(ending, Attempt) and (reply := ending.result):
             self._download = download.continued_by(reply.head, received)
-            if self._download and reply.rest:
-                self._body = reply.rest
+            if self._download and reply.has_more:
+                self._body = reply.body
                 return self._go_on_with(ending, failure)
             call.fail(ending, _NOT_THE_REST)
             ending = GiveUp(_NOT_THE_REST.detail)

@@ -25,8 +25,13 @@ def target_with(keys):
     return Target(provider, "m", tuple(Key(f"key-{n}", f"key-{n}") for n in range(keys)))
 
 
+def quota(target, key):
+    return target.scope._replace(key=key.account)
+
+
 def send(pacer, target, key, now, size=10, crowd=1):
-    lease = Lease(0, Candidate(target, key), key, target.scope, size, now)
+    candidate = Candidate(target, key, target.scope)
+    lease = Lease(0, candidate, candidate, size, now)
     pacer.record_sent(lease, crowd)
     return lease
 
@@ -86,7 +91,9 @@ class Fleet:
             return
         while process.queue:
             size, is_queued = process.queue[0][1], len(process.queue) > 1
-            paced = (process.pacer.ready_at(self.target, k, size, is_queued) for k in process.keys)
+            paced = (
+                process.pacer.ready_at(quota(self.target, k), size, is_queued) for k in process.keys
+            )
             ready = [
                 max(at, process.blocks[key], self.now)
                 for at, key in zip(paced, process.keys, strict=True)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resilience.policy.pacing.pacer import Pacer
-from tests.policy.pacing.fleet import meter, raw, send, target_with
+from tests.policy.pacing.fleet import meter, quota, raw, send, target_with
 from tests.policy.simulation import EMPTY, Simulation
 
 SILENT = meter("tokens", remaining=-1, limit=-1, reset=0)
@@ -54,4 +54,4 @@ def test_any_values_give_a_real_time(name, responses):
         pacer.record_response(lease, raw(meter(name, *values)), accepted, True, now, now)
         if not accepted:
             pacer.record_rejected(lease, 1, 1, now)
-        assert pacer.ready_at(target, key, 10, is_queued=True) < inf
+        assert pacer.ready_at(quota(target, key), 10, is_queued=True) < inf

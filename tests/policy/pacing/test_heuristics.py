@@ -5,7 +5,7 @@ import pytest
 from benchmarks.limits import Terms
 from resilience.policy.pacing.gaps import Gap
 from resilience.policy.pacing.pacer import Pacer
-from tests.policy.pacing.fleet import batch, meter, raw, send, target_with
+from tests.policy.pacing.fleet import batch, meter, quota, raw, send, target_with
 
 MINUTE = Terms(burst=100, window=60, hint="seconds")
 TOKENS = MINUTE._replace(unit="tokens", burst=16_000)
@@ -58,18 +58,18 @@ def answered(headers, rejected_for=0):
 
 def test_padding_on_a_slow_limit_costs_only_seconds():
     pacer = answered(meter("requests", remaining=1, limit=50, reset="3h"))
-    assert pacer.ready_at(TARGET, KEY, 10, is_queued=True) == pytest.approx(5)
+    assert pacer.ready_at(quota(TARGET, KEY), 10, is_queued=True) == pytest.approx(5)
 
 
 def test_a_queued_image_is_not_priced_as_text():
     pacer = answered(meter("tokens", remaining=14_000, limit=30_000, reset="32s"))
-    assert pacer.ready_at(TARGET, KEY, 1_000_000, is_queued=True) <= 0
+    assert pacer.ready_at(quota(TARGET, KEY), 1_000_000, is_queued=True) <= 0
 
 
 def test_a_wait_for_requests_does_not_raise_the_price_of_tokens():
     tokens = meter("tokens", remaining=1000, limit=6000, reset="50s")
     pacer = answered(tokens | meter("requests", 0, 60, "60s"), rejected_for=60)
-    assert pacer.ready_at(TARGET, KEY, 10, is_queued=True) < 2
+    assert pacer.ready_at(quota(TARGET, KEY), 10, is_queued=True) < 2
 
 
 def test_one_long_wait_does_not_set_a_long_gap():
@@ -92,4 +92,4 @@ def test_a_gap_that_has_shrunk_to_nothing_is_dropped():
 def test_an_unused_pace_is_forgotten(now, is_held):
     pacer = answered({}, rejected_for=1)
     send(pacer, TARGET, KEY, now)
-    assert (pacer.ready_at(TARGET, KEY, 10) > now) is is_held
+    assert (pacer.ready_at(quota(TARGET, KEY), 10) > now) is is_held

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from resilience.policy.pacing.pacer import Pacer
 from resilience.testing import Reply
-from tests.policy.pacing.fleet import meter, raw, send, target_with
+from tests.policy.pacing.fleet import meter, quota, raw, send, target_with
 from tests.policy.simulation import EMPTY, Simulation
 
 
@@ -58,4 +58,4 @@ def test_no_history_holds_a_lone_call_while_a_request_is_left(is_shared, earlier
         pacer.record_response(lease, headers, not rejected_for, True, now, now)
         if rejected_for:
             pacer.record_rejected(lease, rejected_for, rejected_for, now)
-    assert pacer.ready_at(target, key, 10, is_queued=False) <= now
+    assert pacer.ready_at(quota(target, key), 10, is_queued=False) <= now
