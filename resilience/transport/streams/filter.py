@@ -23,11 +23,6 @@ _SURELY_UNKNOWN = 3  # A gateway may open a known stream with one or two events 
 
 
 class EventFilter:
-    failure: Failure | None = None
-    error_event = b""  # The provider's own, in the caller's format.
-    is_refusal = False  # It is the format's regular way to decline, and no broken stream.
-    whole = False
-
     def __init__(
         self,
         wire: Wire,
@@ -42,6 +37,10 @@ class EventFilter:
         limit: int,
     ) -> None:
         """`continues` says that this stream is the rest of the answer that `seam` has followed."""
+        self.failure: Failure | None = None
+        self.error_event = b""  # The provider's own, in the caller's format.
+        self.is_refusal = False  # It is the format's regular way to decline, and no broken stream.
+        self.whole = False
         self.watcher = Watcher(wire)
         self.progress = self.watcher.progress
         self.seam = seam

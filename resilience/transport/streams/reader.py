@@ -16,21 +16,20 @@ from resilience.transport.streams.filter import EventFilter
 
 
 class StreamReader:
-    held = b""
-    is_drained = is_over_limit = False
-    error: Exception | None = None  # What cut the stream short, if its connection did.
-    on_data: Callable[[bytes], object] | None = None
-    _has_begun = False
-    _silence = 0.0
-
     def __init__(
         self, body: Source, token: CancelToken, events: EventFilter, settings: StreamsConfig
     ) -> None:
         self.events = events
+        self.held = b""
+        self.is_drained = self.is_over_limit = False
+        self.error: Exception | None = None  # What cut the stream short, if its connection did.
+        self.on_data: Callable[[bytes], object] | None = None
         self._body = body
         self._token = token
         self._settings = settings
         self._idle = (settings.idle_timeout_ms or 0) / 1000
+        self._has_begun = False
+        self._silence = 0.0  # The time spent waiting since the last event that was no ping.
 
     async def hold(self, start: bytes, on_output: Callable[[], object]) -> bool:
         """Read while a failure could still be hidden. Returns whether that is still so."""
@@ -62,26 +61,22 @@ class StreamReader:
 
     async def pull(self) -> bytes:
         """The caller's bytes for the next chunk, which may be none."""
-        token = self._token
+        if self._idle:  # Only time spent waiting counts, since a slow consumer is no stall.
+            self._token.silent_since = since = monotonic() - self._silence
         try:
-            # Only time spent waiting counts, since a slow consumer is no stalled provider.
-            token.silent_since = since = monotonic() - self._silence
             chunk = await self._body.read()
-            token.silent_since = inf
-        except BrokenFrame as problem:
-            self.is_drained = True
-            return self.events.end(Failure(FailoverReason.STREAM_READ_ERROR, detail=str(problem)))
         except Exception as error:
             return self._end(error)
-        if chunk is None:
-            return self._end(None)
         if self._idle:
-            is_ping = self._has_begun and is_keep_alive(chunk)
+            self._token.silent_since = inf
+            is_ping = chunk is not None and self._has_begun and is_keep_alive(chunk)
             self._silence = monotonic() - since if is_ping else 0.0
-        return self.events.feed(chunk)
+        return self._end(None) if chunk is None else self.events.feed(chunk)
 
     def _end(self, error: Exception | None) -> bytes:
         self.is_drained, broke = True, None
+        if isinstance(error, BrokenFrame):
+            return self.events.end(Failure(FailoverReason.STREAM_READ_ERROR, detail=str(error)))
         if error:
             timeout = Failure(FailoverReason.TIMEOUT)
             broke = timeout if self._token.reason else network_failure(error) or timeout
