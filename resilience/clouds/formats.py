@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from resilience.clouds.cloud import CloudEndpoint, CloudRequest, NotServed, OrdinaryRequest
+from resilience.dialects.anthropic.betas import betas_in, fits_a_header
 from resilience.dialects.payloads import Api, without
 
 MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
@@ -76,8 +77,4 @@ def ordinary_claude(request: OrdinaryRequest) -> OrdinaryRequest:
 
 
 def betas_of(request: OrdinaryRequest) -> list[str]:
-    """The betas in the body and in the header, less any that a header could not hold."""
-    listed = request.body.get("anthropic_beta")
-    named = request.headers.get("anthropic-beta", "").split(",")
-    betas = (str(beta).strip() for beta in (*(listed if isinstance(listed, list) else ()), *named))
-    return list(dict.fromkeys(beta for beta in betas if re.fullmatch(r"[\w.-]+", beta, re.ASCII)))
+    return list(filter(fits_a_header, betas_in(request.body, request.headers)))

@@ -1,10 +1,10 @@
 """From the caller's request to the one that a fallback or a pool member is sent."""
 
-import re
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from resilience.dialects.anthropic.betas import betas_in, fits_a_header
 from resilience.dialects.endpoints import WIRES
 from resilience.dialects.openai_responses.wire import without_reasoning
 from resilience.dialects.payloads import Api, Json, dig, objects, without
@@ -34,7 +34,6 @@ _APPLY: dict[Api, Callable[[Draft], None]] = {
 # These name the caller's account at Anthropic, or the way that it signs in.
 _ACCOUNT_FIELDS = ("workspace_id", "user_profile_id", "fallback_credit_token")
 _ACCOUNT_BETAS = ("oauth-", "claude-code-")
-_BETA = re.compile(r"[\w.-]+", re.ASCII)  # one from a body must be safe in a header
 # A request with one of these may get more than text and function calls back.
 _RICH_REPLIES = (
     *("logprobs", "top_logprobs", "functions", "audio", "web_search_options"),
@@ -228,10 +227,7 @@ def _is_function(tool: Json) -> bool:
 def _headers(
     request: Request, api: Api | None, to: Destination, rules: Rules, target: Target
 ) -> dict[str, str]:
-    in_body = request.body.get("anthropic_beta")  # where Bedrock keeps them
-    named = [*request.headers.get("anthropic-beta", "").split(",")]
-    named += in_body if isinstance(in_body, list) else []
-    betas = [beta.strip() for beta in named if isinstance(beta, str) and beta.strip()]
+    betas = betas_in(request.body, request.headers)
     if api != _MESSAGES:
         target.dropped += ["anthropic-beta"] if betas else []
         return {}
@@ -240,6 +236,6 @@ def _headers(
     if (request.api or request.family) == _MESSAGES and version[:1].isdigit():  # not a cloud's own
         headers["anthropic-version"] = version
     unwanted = rules["unsupported_betas"] + (() if to.is_own else _ACCOUNT_BETAS)
-    kept = [beta for beta in betas if _BETA.fullmatch(beta) and not beta.startswith(unwanted)]
+    kept = [beta for beta in betas if fits_a_header(beta) and not beta.startswith(unwanted)]
     target.dropped += ["anthropic-beta"] if kept != betas else []
-    return headers | ({"anthropic-beta": ",".join(dict.fromkeys(kept))} if kept else {})
+    return headers | ({"anthropic-beta": ",".join(kept)} if kept else {})

@@ -27,7 +27,7 @@ def apply(draft: Draft) -> None:
     if config != group(body.get(key)):
         draft.put(key, config)
     if rules["signed_calls"]:
-        draft.body = edited(body, "contents", _signed)
+        draft.body = edited(body, "contents", with_signature)
 
 
 def _fit_thinking(draft: Draft, config: Json) -> None:
@@ -56,7 +56,7 @@ def _fit_thinking(draft: Draft, config: Json) -> None:
         config[key] = kept | {budget: budget_within(limit, wanted, _LOWEST_BUDGET)}
 
 
-def _signed(content: Json) -> Json:
+def with_signature(content: Json) -> Json:
     """Gemini signs only the first of its parallel calls, so one signature is enough."""
     calls = [
         part for part in objects(content.get("parts")) if spelled(part, "function_call") in part

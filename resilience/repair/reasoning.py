@@ -10,6 +10,7 @@ from collections.abc import Callable
 from resilience.dialects.payloads import Json, dig, objects, without
 from resilience.dialects.translation.ids import PLACEHOLDER_SIGNATURE
 from resilience.failures.patterns import any_of, search
+from resilience.fitting.gemini import with_signature
 from resilience.repair.complaints import Complaint
 from resilience.repair.draft import Draft, Fix, on_body
 from resilience.repair.paths import EACH, GONE, put, remove, update_objects
@@ -153,15 +154,6 @@ def _portable(body: Json) -> Json:
 def _signed(body: Json) -> Json:
     """Gemini checks the first call of each step, and accepts a documented placeholder."""
 
-    def sign_content(content: Json) -> Json:
-        calls = [p for p in objects(content.get("parts")) if _is_call(p)]
-        if not calls or any(calls[0].get(name) for name in _GEMINI_SIGNATURES):
-            return content
-        signed = without(calls[0], *_GEMINI_SIGNATURES) | {
-            "thoughtSignature": PLACEHOLDER_SIGNATURE
-        }
-        return update_objects(content, ("parts",), lambda p: signed if p is calls[0] else p)
-
     def sign_message(message: Json) -> Json:
         calls = objects(message.get("tool_calls"))
         if not calls or dig(calls[0], *_CHAT_SIGNATURE):
@@ -169,12 +161,8 @@ def _signed(body: Json) -> Json:
         signed = put(calls[0], _CHAT_SIGNATURE, PLACEHOLDER_SIGNATURE)
         return {**message, "tool_calls": [signed, *calls[1:]]}
 
-    body = update_objects(body, ("contents",), sign_content)
+    body = update_objects(body, ("contents",), with_signature)
     return update_objects(body, ("messages",), sign_message)
-
-
-def _is_call(part: Json) -> bool:
-    return "functionCall" in part or "function_call" in part
 
 
 def _unsigned(body: Json) -> Json:
