@@ -374,15 +374,16 @@ class Call(Generic[T]):
 
     def abandon(self, error: BaseException | None) -> None:
         """End a call that was cancelled, closed early (None), or hit a bug in a callback."""
-        if self.stopper.has_ended:
-            return
-        now, attempt = self._clock.monotonic(), self._attempt
+        # A reader may have gone on for a moment after another thread ended the call.
+        now, attempt, had_ended = self._clock.monotonic(), self._attempt, self.stopper.has_ended
         if attempt and not attempt.lease.is_returned:
             self._scheduler.release(attempt.lease, now)
             attempt.end(now)
         if self._lease and not self._lease.is_hedge:
             self._scheduler.release(self._lease, now)
         self._end(now)
+        if had_ended:
+            return
         if self.stopper.source or not isinstance(error, Exception):
             source = self.stopper.source or ("caller" if error else "stream_closed")
             self.report.abandoned(outcomes.cancelled(source))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from resilience.calls.attempt import ATTEMPT_TIMEOUT
-from resilience.errors import PolicyClosed, ResilienceError, TurnInterrupted
+from resilience.errors import IncompleteStream, PolicyClosed, ResilienceError, TurnInterrupted
 from resilience.policy.history import History
 from resilience.policy.targets import Target
 from resilience.reporting.outcomes import CancellationSource
@@ -65,5 +65,7 @@ class Stopper:
     def raise_if_cancelled(self) -> None:
         if self.source == "new_turn":
             raise self._error(TurnInterrupted, INTERRUPTED)
+        if self.source == "stream_closed":
+            raise self._error(IncompleteStream, "the response was closed while it was being read")
         if self.source:
             raise self._error(PolicyClosed, "the policy is closed")

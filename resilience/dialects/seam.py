@@ -33,7 +33,7 @@ class Seam(ABC):
         self._has_text = False
         self._beyond_resuming = False
         self._callers_prefill = ""
-        self._asked_in_words = False  # by the latest continuation request, and not by prefill
+        self.asked_in_words = False  # by the latest continuation request, and not by prefill
         self._overlap = Overlap("")
         self._outgoing: list[Json] = []
 
@@ -66,14 +66,14 @@ class Seam(ABC):
             unformatted = self._without_format(body)
             if unformatted is not None and not prefill:
                 return None
-            self._asked_in_words = False
+            self.asked_in_words = False
             return self._ask_for_rest(unformatted or body, prefill)
         except _ODD_SHAPE:
             return None
 
     def begin(self) -> None:
         """The answer to the latest `continuation` starts. Text that was held back is forgotten."""
-        self._overlap = Overlap(self._text(), self._callers_prefill, new_turn=self._asked_in_words)
+        self._overlap = Overlap(self._text(), self._callers_prefill, new_turn=self.asked_in_words)
 
     def splice(self, event: Json) -> list[Json]:
         """The events to hand to the caller for one event of the continuation."""
@@ -128,7 +128,7 @@ class Seam(ABC):
         return [*earlier, answer, self._turn("user", self._instruct())]
 
     def _instruct(self) -> str:
-        self._asked_in_words = True
+        self.asked_in_words = True
         return INSTRUCTION
 
     def _prefill_in(self, turn: Json) -> str | None:

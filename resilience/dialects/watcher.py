@@ -14,6 +14,9 @@ _FLAT_ERROR_FIELDS = {*_MESSAGES, "code", "status", "status_code", "success", "r
 _ERROR_DETAILS = ("type", "code", "param", "status")
 _KEEP_ALIVE = rb"(?i)ping|keep.?alive|heartbeat"
 _PING_LINE = rb'(?:event: ?|data: ?(?:\{"type": ?")?)(?:ping|keep.?alive|heartbeat)(?:".{0,60})?'
+# One line of JSON with a given field, and one server-sent event that holds such a line.
+_LINE = rb'(?>[^\n]*"%b":)[^\n]*\}\r?\n'
+_EVENT = rb"(?:event:[^\n]*+\n)?+%b\r?\n" % _LINE
 _MAY_BE_PING = re.compile(rb'[\s:]|\Z|(?:event: ?|data: ?(?:\{"type": ?")?)[pkh]').match
 
 
@@ -36,7 +39,7 @@ class Watcher:
         self._may_skim = self._is_skimming = False
         self.foreign_events = 0
         self._unusual_finish: Json | None = None
-        self._endings = (b"}\n", b"}\r\n") if wire.ndjson else (b"}\n\n", b"}\r\n\r\n")
+        self._is_usual = re.compile((_LINE if wire.ndjson else _EVENT) % wire.piece).fullmatch
         self._finds_finish = re.compile(wire.finish_event).search
 
     @property
@@ -57,9 +60,10 @@ class Watcher:
         self._is_skimming = is_allowed and progress.recognised and not progress.finishes
 
     def can_skip(self, complete: bytes) -> bool:
+        """Whether this is one event that holds a piece of output, and can't be an ending."""
         return (
             self._is_skimming
-            and complete.endswith(self._endings)
+            and self._is_usual(complete) is not None
             and complete.find(b"error") < 0
             and not self._finds_finish(complete)
         )

@@ -46,6 +46,7 @@ WIRE = Wire(
     _observe,
     finish_event=b"finishReason",
     error_body=_error_body,
+    piece=b"candidates",
     binding_fields=(
         *("cachedContent", "cached_content", "fileUri", "file_uri"),
         *("fileSearchStoreNames", "file_search_store_names", "ragCorpus", "rag_corpus"),

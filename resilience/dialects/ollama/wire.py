@@ -30,5 +30,6 @@ WIRE = Wire(
     _observe,
     finish_event=rb'"done"\s*:\s*true',
     error_body=lambda status, message: {"error": message},
+    piece=b"done",
     ndjson=True,
 )

@@ -70,6 +70,12 @@ class EventFilter:
             and not self._rewrites
         )
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether every choice that was asked for has its finish reason."""
+        finishes = self.progress.finishes
+        return bool(finishes) and len(finishes) >= self._count_choices()
+
     def go_live(self) -> None:
         self.watcher.allow_skimming(not self._rewrites and self.seam is None)
 
@@ -82,8 +88,6 @@ class EventFilter:
             too_long = "one event is larger than streams.max_held_bytes"
             self.failure = Failure(R.STREAM_READ_ERROR, detail=too_long, permanent=True)
             return b""
-        if watcher.can_skip(complete):
-            return complete
         made = self._digest(complete)
         if self.progress.terminal and not (self.whole or self.failure):
             return made + self._conclude()
@@ -103,11 +107,10 @@ class EventFilter:
         if self.failure and not cut_inside_event:
             return made
         self.failure = None
-        finished = progress.finishes and len(progress.finishes) >= self._count_choices()
         # More tool calls might have followed, and the caller is about to act on these.
         stalled = broke and broke.reason is R.TIMEOUT and progress.tool_call_complete
         unsignalled = not (self._expects_finish or broke or cut_inside_event) and progress.output
-        if progress.terminal or (finished and not stalled) or unsignalled:
+        if progress.terminal or (self.is_finished and not stalled) or unsignalled:
             return made + self._conclude()
         self.failure = broke or self._ended_short(cut_inside_event)
         return made
@@ -147,6 +150,10 @@ class EventFilter:
 
     def _written(self, events: list[Json]) -> list[bytes]:
         if self._continues and self.seam:
+            # Only after a prefill does an ordinary finish alone mean that nothing was missing.
+            is_empty = self.progress.finishes and not self.progress.output
+            if is_empty and (self.seam.asked_in_words or self.watcher.declined):
+                raise CannotSplice("the continuation ended with no output")
             events = [joined for event in events for joined in self.seam.splice(event)]
             self._shown.output |= bool(events)
         else:

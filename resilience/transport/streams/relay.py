@@ -53,15 +53,20 @@ class _Relay:
         self._call.report.emit(StreamResumed, attempt.target, broke.reason, self._resumes)
         self._call.begin_answer(attempt)
 
-    async def _abandon(self, error: BaseException | None) -> None:
+    async def _abandon(self, error: BaseException) -> None:
         self._call.abandon(error)
         await self._call.close()
 
-    def __del__(self) -> None:
-        """A response that is dropped unclosed must still give its lease back."""
+    def _stop(self) -> None:
         if not self._stopper.has_ended:
-            self._stopper.cancel("stream_closed")
+            self._stopper.cancel("stream_closed")  # Another task or thread may be reading.
             self._call.abandon(None)
+
+    __del__ = _stop  # A response that is dropped unclosed must still give its lease back.
+
+    async def close(self) -> None:
+        self._stop()
+        await self._call.close()
 
 
 class _StreamRelay(_Relay):
@@ -97,6 +102,8 @@ class _StreamRelay(_Relay):
                 elif self._error:
                     raise self._error
                 else:
+                    if not events.whole:
+                        self._stopper.raise_if_cancelled()
                     await self.close()
                     return None
                 # This comes before the last event goes out, since an SDK may stop reading there.
@@ -139,9 +146,9 @@ class _StreamRelay(_Relay):
 
     async def close(self) -> None:
         events = self._reader.events
-        if not self._stopper.has_ended and events.progress.finishes and not events.failure:
+        if not self._stopper.has_ended and events.is_finished and not events.failure:
             self._call.succeed(self._attempt, events.progress)
-        await self._abandon(None)
+        await super().close()
 
 
 class _BodyRelay(_Relay):
@@ -204,6 +211,3 @@ class _BodyRelay(_Relay):
         assert isinstance(ending, GiveUp) and broken.error
         call.give_up(ending, broken)
         raise broken.error
-
-    async def close(self) -> None:
-        await self._abandon(None)

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import httpx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import resilience
@@ -44,6 +44,19 @@ def text_in(api, content):
     return "".join(dig(event, *TEXT_AT[api]) or "" for event in events)
 
 
+def post(wire, bodies, mode="raise", socket=None):
+    kind = {"content-type": "application/x-ndjson" if wire.ndjson else "text/event-stream"}
+    inner = httpx.MockTransport(
+        lambda request: httpx.Response(200, headers=kind, content=next(bodies), extensions=socket)
+    )
+    policy = resilience.Resilience({"streams": {"after_output": mode}}, clock=FakeClock())
+    path = wire.path.format(model="m", verb="streamGenerateContent?alt=sse")
+    turn = [{"role": "user", "content": "Hi"}]
+    body = {"model": "m", "stream": True, "messages": turn, "input": turn, "contents": []}
+    client = httpx.Client(transport=policy.transport(inner))
+    return client.post(f"http://127.0.0.1{path}", json=body)
+
+
 @pytest.mark.parametrize("api", TEXT_AT)
 @given(
     words=st.lists(st.sampled_from(WORDS), min_size=1, max_size=5),
@@ -67,21 +80,34 @@ def test_the_whole_answer_once_or_an_error(api, words, mode, crlf, drops, data):
         if drops:
             raise httpx.ReadError("reset")
 
-    socket = data.draw(st.sampled_from([{}, {"network_stream": Mock()}]))  # one allows the shortcut
-    bodies = iter([broken(), whole])
-    kind = {"content-type": "application/x-ndjson" if wire.ndjson else "text/event-stream"}
-    inner = httpx.MockTransport(
-        lambda request: httpx.Response(200, headers=kind, content=next(bodies), extensions=socket)
-    )
-    policy = resilience.Resilience({"streams": {"after_output": mode}}, clock=FakeClock())
-    path = wire.path.format(model="m", verb="streamGenerateContent?alt=sse")
-    turn = [{"role": "user", "content": "Hi"}]
-    body = {"model": "m", "stream": True, "messages": turn, "input": turn, "contents": []}
+    socket = data.draw(st.sampled_from([{}, {"network_stream": Mock()}]))  # It is read directly.
     try:
-        response = httpx.Client(transport=policy.transport(inner)).post(
-            f"http://127.0.0.1{path}", json=body
-        )
+        response = post(wire, iter([broken(), whole]), mode, socket)
     except httpx.ReadError:
         assert mode != "buffer" and cut < len(whole)
     else:
         assert text_in(api, response.content) == text
+
+
+UNNAMED_ERRORS = [
+    {"detail": "Internal Server Error"},
+    {"message": "Request timed out", "code": 504},
+    {"code": 500, "msg": "upstream failed", "success": False},
+    {"id": "c", "choices": None, "base_resp": {"status_code": 1013, "status_msg": "failed"}},
+]
+
+
+@pytest.mark.parametrize("api", TEXT_AT)
+@settings(max_examples=40)
+@given(error=st.sampled_from(UNNAMED_ERRORS), data=st.data())
+def test_an_error_in_mid_stream_is_seen_whatever_shares_its_packet(api, error, data):
+    wire = WIRES[api]
+    _, events = RENDERERS[api](Script(Reply("one two three four five"), "m", 1))
+    pieces = [n for n, event in enumerate(events) if dig(event, *TEXT_AT[api])]
+    written = [write_event(wire, event) for event in events] + [write_ending(wire)]
+    unnamed = write_event(wire._replace(named_events=False), error)
+    written.insert(data.draw(st.sampled_from(pieces[1:])), unnamed)
+    joined = data.draw(st.sets(st.integers(1, len(written) - 1), max_size=3))
+    edges = [n for n in range(len(written) + 1) if n not in joined]
+    with pytest.raises(resilience.IncompleteStream):
+        post(wire, iter([(b"".join(written[a:b]) for a, b in pairwise(edges))]))

@@ -386,3 +386,27 @@ def test_thinking_is_output(chat, fake, name):
     with pytest.raises(SDK_ERRORS):
         read(chat())
     assert len(fake.requests) == 1
+
+
+def test_a_stream_that_is_closed_after_one_of_two_choices_is_not_completed(chat, fake):
+    fake.script(sse(chunk("a") + chunk("b", index=1), chunk(finish="stop"), chunk("c", index=1)))
+    with resilience.track() as receipt, chat().create(stream=True, n=2) as stream:
+        assert any(event.choices[0].finish_reason for event in stream)
+    assert receipt.outcome.kind == "interrupted"
+
+
+@pytest.mark.parametrize("finish", ["stop", "content_filter"])
+def test_a_continuation_with_no_output_does_not_make_the_answer_whole(chat, fake, finish):
+    fake.script(Reply(fault="drop", after=2))
+    fake.always(sse(chunk(finish=finish), b"data: [DONE]\n\n"))
+    with resilience.track() as receipt, pytest.raises(SDK_ERRORS):
+        read(chat(streams={"after_output": "resume"}, max_retries=2))
+    assert receipt.outcome.kind == "failed" and len(fake.requests) > 1
+
+
+def test_a_prefill_that_needs_nothing_more_is_whole(chat, fake):
+    fake.script(Reply(fault="drop", after=2), sse(chunk(finish="stop"), b"data: [DONE]\n\n"))
+    caller = chat(
+        streams={"after_output": "resume"}, chain=[{"model": "openai/m", "prefill": True}]
+    )
+    assert read(caller) == "Hello from"
