@@ -3,9 +3,13 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterable
+from urllib.parse import quote, quote_plus
 
 REDACTED = "[redacted]"
 _SHORTEST_KEY = 4  # Cutting out a shorter one would only garble the text.
+_TELLING = 8  # A shorter start of a key gives little away, and could be an ordinary word.
+# PHP, Gson and .NET each escape one of base64's characters.
+_JSON_ESCAPES = ("/", r"\/"), ("=", r"\u003d"), ("+", r"\u002B")
 _KEY_SHAPES = (
     r"\b(?:sk-|gsk_|xai-|hf_|gh[pousr]_|AIza|ya29\.|eyJ)[\w.\-]{12,}"
     r"|(?<=Bearer )[\w.\-=+/]{12,}"
@@ -17,10 +21,23 @@ def fingerprint(secret: str) -> str:
     return hashlib.sha256(secret.encode("utf-8", "replace")).hexdigest()[:16]
 
 
+def spellings(secrets: Iterable[str]) -> list[str]:
+    """Each key as a server may quote it, also in a URL or in JSON. The longest come first."""
+    forms: set[str] = set()
+    for secret in secrets:
+        forms |= {secret, quote(secret, errors="replace"), quote_plus(secret, errors="replace")}
+        forms |= {secret.replace(*escape) for escape in _JSON_ESCAPES}
+    return sorted(forms, key=len, reverse=True)
+
+
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_KEY:
-            text = text.replace(secret, REDACTED)
+    forms = [form for form in spellings(secrets) if len(form) >= _SHORTEST_KEY]
+    for form in forms:
+        text = text.replace(form, REDACTED)
+    for form in forms:  # A text that was cut short may end inside a key.
+        at = text.rfind(form[:_TELLING], -len(form))
+        if at >= 0 and form.startswith(text[at:]):
+            text = text[:at] + REDACTED
     return re.sub(_KEY_SHAPES, REDACTED, text)
 
 

@@ -12,7 +12,7 @@ from resilience.config.urls import origin_of
 from resilience.dialects.endpoints import WIRES
 from resilience.dialects.wire import Wire
 from resilience.policy.providers import Provider
-from resilience.runtime.secrets import REDACTED
+from resilience.runtime.secrets import REDACTED, spellings
 
 if TYPE_CHECKING:
     import httpx
@@ -95,7 +95,7 @@ def _usual_header(provider: Provider, wire: Wire | None) -> str:
 
 def scrubbed(content: bytes, secrets: Iterable[str]) -> bytes:
     """Some providers quote the key in an error, which SDKs then put in their exception."""
-    for secret in secrets:
+    for secret in spellings(secrets):
         if len(secret) >= _SHORTEST_TO_SCRUB:
             content = content.replace(secret.encode("utf-8", "replace"), REDACTED.encode())
     return content
