@@ -63,7 +63,7 @@ class Transport(_Base):
             content: bytes | None = original.content
         except library.RequestNotRead:
             limit = setup.config.uploads.max_replay_bytes
-            original, content = await load_upload(library, driver.is_async, original, limit)
+            content = await load_upload(library, driver.is_async, original, limit)
         request = read_request(setup, original, library, RequestBody(content))
         try:
             options = in_force(self._options, setup.providers.by_name)

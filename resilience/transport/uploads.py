@@ -2,71 +2,51 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from resilience.transport.libraries import Library
-from resilience.transport.responses import byte_stream
 
 if TYPE_CHECKING:
     import httpx
 
 
-class _Upload:
-    """A file or iterator, of which some chunks may have been read ahead."""
-
-    def __init__(self, stream: Any, is_async: bool) -> None:
-        self.ahead: deque[bytes] = deque()
-        self._chunks = aiter(stream) if is_async else iter(stream)
-        self._is_async = is_async
-
-    async def read_more(self) -> bytes | None:
-        chunk = await anext(self._chunks, None) if self._is_async else next(self._chunks, None)
-        return None if chunk is None else bytes(chunk)  # An iterator may reuse its buffer.
-
-    async def read(self) -> bytes | None:
-        return self.ahead.popleft() if self.ahead else await self.read_more()
-
-    async def close(self) -> None:
-        """The caller owns the file or iterator."""
-
-
-class _Spent:
-    """What a redirect or an auth flow gets. A used iterator would give it a short body."""
-
-    def __init__(self, library: Library) -> None:
-        self._library = library
-
-    async def read(self) -> bytes | None:
-        raise self._library.StreamConsumed
-
-    async def close(self) -> None:
-        """Nothing is held."""
-
-
 async def load_upload(
     library: Library, is_async: bool, request: httpx.Request, limit: int
-) -> tuple[httpx.Request, bytes | None]:
-    """The request to send and its whole body, or None for one too large to send twice."""
+) -> bytes | None:
+    """The request's whole body, or None for one too large to send twice.
+
+    The request is changed in place, as by `request.read()`, since the client too may send it again.
+    """
     if isinstance(request.stream, library.ByteStream):  # It is so after a redirect.
-        return request, request.read()
+        return request.read()
     declared = request.headers.get("content-length", "")
     if declared.isdigit() and int(declared) > limit:
-        return request, None
-    upload, size = _Upload(request.stream, is_async), 0
-    while size <= limit and (chunk := await upload.read_more()) is not None:
-        upload.ahead.append(chunk)
+        return None
+    stream: Any = request.stream
+    rest, start, size = aiter(stream) if is_async else iter(stream), list[bytes](), 0
+    while size <= limit:
+        chunk = await anext(rest, None) if is_async else next(rest, None)
+        if chunk is None:
+            request.stream = library.ByteStream(b"".join(start))
+            if request.headers.pop("transfer-encoding", None):
+                request.headers["content-length"] = str(size)
+            return request.read()
+        start.append(bytes(chunk))  # An iterator may reuse its buffer.
         size += len(chunk)
-    if size <= limit:
-        # It is changed in place, as by `request.read()`, so that the client too can send it again.
-        request.stream = library.ByteStream(b"".join(upload.ahead))
-        if request.headers.pop("transfer-encoding", None):
-            request.headers["content-length"] = str(size)
-        return request, request.read()
-    stream = byte_stream(library, is_async, upload)
-    once = library.Request(
-        request.method, request.url, stream=stream, extensions=request.extensions
-    )
-    once.headers = request.headers  # They are shared, because a redirect is guarded through them.
-    request.stream = byte_stream(library, is_async, _Spent(library))
-    return once, None
+    # httpx refuses to read a generator twice, so a redirect or an auth flow gets no short body.
+    whole = _async_chain(start, rest) if is_async else _chain(start, rest)
+    request.stream = library.Request(request.method, request.url, content=whole).stream
+    return None
+
+
+def _chain(start: list[bytes], rest: Iterator[bytes]) -> Iterator[bytes]:
+    yield from start
+    yield from rest
+
+
+async def _async_chain(start: list[bytes], rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    for chunk in start:
+        yield chunk
+    async for chunk in rest:
+        yield chunk
