@@ -6,7 +6,7 @@ when it is first needed, and again after a compaction, a repair or a broken answ
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -33,16 +33,17 @@ class Preparation:
     seam: Seam | None = None  # It is set once the rest of a broken answer is asked for.
     range: tuple[Target, dict[str, str]] | None = None  # Where a broken download goes on, and how.
     _sealed_by: Set[tuple[str, str]] = frozenset()
-    _made: Mapping[Target, Outgoing] = {}
-    _repairs: Mapping[tuple[Target, str], Repairs] = {}
 
     def __init__(self, engine: Engine, setup: Setup, request: Request, primary: Target) -> None:
         self._engine, self._setup, self._request, self._primary = engine, setup, request, primary
+        # A hedge may write to these on another thread, so they are changed in place.
+        self._made: dict[Target, Outgoing] = {}
+        self._repairs: dict[tuple[Target, str], Repairs] = {}
 
     def make(self, target: Target, body: RequestBody) -> str | None:
         """Returns why the request can't be made, if it can't."""
         try:
-            self._made = {**self._made, target: self._make(target, body)}
+            self._made[target] = self._make(target, body)
         except CannotCarry as why:
             return str(why)
         return None
@@ -125,13 +126,12 @@ class Preparation:
         if (target, api) not in self._repairs:
             settings = self._setup.config.repair
             allowed = ("all", "fallbacks") if target.is_substitute else ("all",)
-            repairs = Repairs(
+            self._repairs[target, api] = Repairs(
                 self._engine.lessons,
                 (target.scope, api),
                 parameters=settings.parameters in allowed,
                 history=settings.history,
             )
-            self._repairs = {**self._repairs, (target, api): repairs}
         return self._repairs[target, api]
 
     def mend(self, target: Target, body: RequestBody, sent: Outgoing, failure: Failure) -> bool:
