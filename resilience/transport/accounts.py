@@ -31,7 +31,7 @@ def remove_foreign_headers(
     lines, provider = _account_headers(request), request.provider
     if not lines:
         return
-    own = own_secrets(request.original, provider)
+    own = own_secrets(request)
     owner = next((pooled for pooled in provider.keys if pooled.secret in own), None)
     if (owner and owner.account != key.account) or (key.id, lines) in foreign:
         configured = {name.lower() for name in provider.headers}
@@ -41,13 +41,9 @@ def remove_foreign_headers(
 
 def learn(foreign: Recent[object, bool], request: Request, key: Key, failure: Failure) -> bool:
     """Whether a refusal newly shows that the key is of another account than the headers."""
-    if not (key.secret and failure.status in (401, 403) and re.search(_MISMATCH, failure.detail)):
-        return False
     lines = _account_headers(request)
-    if (
-        not lines
-        or (key.id, lines) in foreign
-        or key.secret in own_secrets(request.original, request.provider)
-    ):
+    is_mismatch = failure.status in (401, 403) and re.search(_MISMATCH, failure.detail)
+    is_other_key = key.secret and key.secret not in own_secrets(request)
+    if not (lines and is_mismatch and is_other_key) or (key.id, lines) in foreign:
         return False
     return foreign.put((key.id, lines), True)

@@ -103,9 +103,9 @@ def _without_finaliser(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__del__": lambda self: None})
 
 
-def idle_connections(transport: object) -> list[Any]:
-    connections = getattr(getattr(transport, "_pool", None), "connections", ())
-    return [connection for connection in connections if connection.is_idle()]
+def idle_connections(client: Client) -> list[Any]:
+    pools = [getattr(transport, "_pool", None) for transport in transports_of(client)]
+    return [one for pool in pools for one in getattr(pool, "connections", ()) if one.is_idle()]
 
 
 def forget_connections(transport: Any) -> None:

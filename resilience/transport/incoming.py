@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from codecs import BOM_UTF8
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -156,17 +157,13 @@ class Incoming:
 
     def _pass_on(self) -> Failure | None:
         outgoing = self.outgoing
-        if (
-            outgoing.translation
-            or self.outgoing.seam
-            or outgoing.framing is not self._request.framing
-        ):
+        if outgoing.translation or outgoing.seam or outgoing.framing is not self._request.framing:
             return self._wrong_form(Reason.UNKNOWN)
         return None
 
     def _judge_answer(self, attempt: Attempt[Incoming], wire: Wire) -> Failure | None:
         """The one test of whether a whole answer succeeded."""
-        text = self.content.decode("utf-8-sig", "replace")
+        text = self.content.removeprefix(BOM_UTF8).decode("utf-8", "replace")
         payload = parse(text)
         if not isinstance(payload, dict):
             reason = Reason.STREAM_READ_ERROR if text.lstrip()[:1] == "{" else Reason.EMPTY_RESPONSE

@@ -13,6 +13,7 @@ from resilience.dialects.endpoints import WIRES
 from resilience.dialects.wire import Wire
 from resilience.policy.providers import Provider
 from resilience.runtime.secrets import REDACTED
+from resilience.transport.request import Request
 
 if TYPE_CHECKING:
     import httpx
@@ -22,29 +23,24 @@ _KEY_PARAMETERS = ("key", "api_key", "apikey", "access_token")
 _SHORTEST_TO_SCRUB = 8  # A shorter key could match part of the body's own syntax.
 
 
-def own_secrets(request: httpx.Request, provider: Provider) -> tuple[str, ...]:
+def own_secrets(request: Request) -> list[str]:
     """The keys that the client put on the request, without their schemes."""
-    settings = provider.settings
-    names = frozenset(_KEY_HEADERS)
-    if settings.auth_header:
-        names |= {settings.auth_header.lower().encode()}
-    lines = request.headers.raw
+    provider, url, lines = request.provider, request.original.url, request.original.headers.raw
+    names = {*_KEY_HEADERS, (provider.settings.auth_header or "").lower().encode()}
     found = [
         value.decode("latin-1").rpartition(" ")[2] for name, value in lines if name.lower() in names
     ]
-    if request.url.query:
-        params = request.url.params
-        found += [params[name] for name in key_parameters(provider) if name in params]
-    if not found:  # An ordinary API may call its key anything.
-        found = [value.decode("latin-1") for name, value in lines if _may_hold_key(name)]
-    return tuple(found)
+    if url.query:
+        found += [url.params[name] for name in key_parameters(provider) if name in url.params]
+    # An ordinary API may call its key anything.
+    return found or [value.decode("latin-1") for name, value in lines if _may_hold_key(name)]
 
 
-def own_identity(request: httpx.Request, provider: Provider) -> str:
+def own_identity(request: Request) -> str:
     """Who the client says that it is. A signature is new each time, so its key id stands in."""
-    secrets = own_secrets(request, provider)
+    secrets = own_secrets(request)
     if secrets and secrets[0].startswith("Signature="):
-        return access_key_id(request.headers.get("authorization", "")) or secrets[0]
+        return access_key_id(request.original.headers.get("authorization", "")) or secrets[0]
     return "\n".join(secrets)
 
 

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     import httpx
 
 _NAMES = ("httpx2", "httpx")
-_joined: dict[tuple[type, type], type[Exception]] = {}
 
 
 class Library(Protocol):
@@ -49,13 +48,12 @@ def find_library(kind: type) -> Library | None:
     return None
 
 
-def also(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+@cached
+def also(ours: type[Exception], theirs: type[Exception] | None) -> type[Exception]:
     """An exception class that both our callers and the client's own handlers recognise."""
 
     def as_ours(error: Exception) -> tuple[object, ...]:  # A made class has no name to pickle.
         return ours, error.args
 
-    if (ours, theirs) not in _joined:
-        members = {"__module__": "resilience", "__reduce__": as_ours}
-        _joined[ours, theirs] = type(ours.__name__, (ours, theirs), members)
-    return _joined[ours, theirs]
+    members = {"__module__": "resilience", "__reduce__": as_ours}
+    return type(ours.__name__, (ours, theirs), members) if theirs else ours

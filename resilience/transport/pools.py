@@ -76,14 +76,12 @@ class ClientPools(Pools):
 
     # The pools are borrowed. The original, or another twin, may be in the middle of a call.
     def close(self) -> None:
-        for transport in compat.transports_of(self.client):
-            for connection in compat.idle_connections(transport):
-                connection.close()
+        for connection in compat.idle_connections(self.client):
+            connection.close()
 
     async def aclose(self) -> None:
-        for transport in compat.transports_of(self.client):
-            for connection in compat.idle_connections(transport):
-                await connection.aclose()
+        for connection in compat.idle_connections(self.client):
+            await connection.aclose()
 
 
 class OwnPools(Pools):

@@ -33,7 +33,6 @@ class _Address(NamedTuple):
     provider: Provider
     path: str
     endpoint: Endpoint
-    otherwise: Endpoint  # It holds if the endpoint needs a model, and the body names none.
     cloud: Cloud | None = None
     framing: Framing | None = None
 
@@ -43,14 +42,12 @@ def read_request(
 ) -> Request:
     url = original.url
     raw_path = url.raw_path.partition(b"?")[0]  # A query may hold a key, so it is not cached.
-    provider, path, endpoint, otherwise, cloud, framing = _address(
+    provider, path, endpoint, cloud, framing = _address(
         setup.providers, original.method == "POST", url.scheme, url.netloc, raw_path
     )
-    model = endpoint.model
-    if endpoint is not otherwise and model is None:
-        model = body.model()
-        if model is None and endpoint.needs_model:
-            endpoint = otherwise
+    model = endpoint.model or (body.model() if endpoint.repeatable else None)
+    if model is None and endpoint.needs_model:
+        endpoint = _other_endpoint(provider, path)
     is_stream = bool(model or endpoint.wire) and _asks_for_stream(endpoint, path, body)
     return Request(
         original, library, body, provider, endpoint, path, model, is_stream, cloud, framing
@@ -72,34 +69,35 @@ def _address(
     endpoint = recognise_post(path) if is_post else None
     api = endpoint.family.api if endpoint and endpoint.family else None
     provider = providers.match(origin, path, api)
-    if "http" in provider.apis:
-        plain = Endpoint(Kind.PLAIN)
-        return _Address(provider, path, plain, plain)
-    is_llm = bool(provider.apis or provider.cloud)
-    owned = is_llm or (provider.keys and names_owned_things(path))
-    otherwise = Endpoint(Kind.ACCOUNT_BOUND if owned else Kind.PLAIN)
-    if endpoint is None:
-        return _Address(provider, path, otherwise, otherwise)
-    if in_cloud := _in_cloud(provider, origin + path):
-        return _Address(provider, path, in_cloud[0], otherwise, *in_cloud[1:])
+    if endpoint is None or "http" in provider.apis:
+        return _Address(provider, path, _other_endpoint(provider, path))
+    if in_cloud := _in_cloud(provider, origin, path):
+        return in_cloud
     above = path.removeprefix(provider.path).removesuffix(endpoint.tail)
     if endpoint.kind is not Kind.ACCOUNT_BOUND and names_owned_things(above):
-        endpoint = otherwise  # Such as /threads/ID/messages.
-    elif is_llm:  # An LLM provider has no paths that only look like these.
+        endpoint = _other_endpoint(provider, path)  # Such as /threads/ID/messages.
+    elif provider.apis or provider.cloud:  # An LLM provider has no paths that only look like these.
         endpoint = endpoint._replace(needs_model=False)
-    return _Address(provider, path, endpoint, otherwise)
+    return _Address(provider, path, endpoint)
 
 
-def _in_cloud(provider: Provider, url: str) -> tuple[Endpoint, Cloud, Framing | None] | None:
-    """The ordinary endpoint that a cloud's own URL stands for."""
+def _other_endpoint(provider: Provider, path: str) -> Endpoint:
+    """For a request to none of the endpoints that we know."""
+    is_owned = provider.apis or provider.cloud or (provider.keys and names_owned_things(path))
+    return Endpoint(Kind.ACCOUNT_BOUND if is_owned and "http" not in provider.apis else Kind.PLAIN)
+
+
+def _in_cloud(provider: Provider, origin: str, path: str) -> _Address | None:
+    """A cloud's own URL stands for an ordinary endpoint."""
     from resilience.clouds.lookup import cloud_at
 
-    cloud = provider.cloud or cloud_at(url)
-    theirs = cloud.endpoint(url) if cloud else None
+    cloud = provider.cloud or cloud_at(origin + path)
+    theirs = cloud.endpoint(origin + path) if cloud else None
     ordinary = recognise_post(theirs.path) if theirs else None
-    if not (cloud and theirs and ordinary) or (theirs.framing and not is_installed("botocore")):
+    if not (theirs and ordinary) or (theirs.framing and not is_installed("botocore")):
         return None
-    return ordinary._replace(model=theirs.model, needs_model=False), cloud, theirs.framing
+    endpoint = ordinary._replace(model=theirs.model, needs_model=False)
+    return _Address(provider, path, endpoint, cloud, theirs.framing)
 
 
 def find_route(
@@ -107,7 +105,7 @@ def find_route(
 ) -> tuple[Request, Route]:
     """The request comes back with what the issuers of its ids say about it."""
     provider, endpoint = request.provider, request.endpoint
-    own = None if provider.keys else own_key(own_identity(request.original, provider))
+    own = None if provider.keys else own_key(own_identity(request))
     route = setup.router.route(provider, request.model, request.path, endpoint.kind, own, role)
     if endpoint.wire and setup.config.routing.affinity:
         route.affinity = endpoint.wire.api

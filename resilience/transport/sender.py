@@ -163,11 +163,9 @@ class HttpSender(Sender[Incoming]):
         return f"the {original.method} may have been processed, so it is not sent again"
 
     def secrets(self) -> tuple[str, ...]:
-        own = own_secrets(self.request.original, self.request.provider)
-        return (*self.setup.providers.secrets, *own)
+        return (*self.setup.providers.secrets, *own_secrets(self.request))
 
     def error(self, kind: type[ResilienceError], message: str) -> Exception:
         library = self.request.library
         theirs = {TimeLimitExceeded: library.ReadTimeout, IncompleteStream: library.ReadError}
-        base = theirs.get(kind, self._sdk_error)
-        return (also(kind, base) if base else kind)(message)
+        return also(kind, theirs.get(kind, self._sdk_error))(message)

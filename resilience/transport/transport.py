@@ -68,8 +68,7 @@ class Transport(_Base):
         try:
             options = in_force(self._options, setup.providers.by_name)
         except ConfigError as error:  # An SDK might pass it off as a connection error.
-            kind = also(ConfigError, self._sdk_error) if self._sdk_error else ConfigError
-            raise kind(str(error)) from None
+            raise also(ConfigError, self._sdk_error)(str(error)) from None
         request, route = find_route(setup, request, options.role, engine.issuers)
         pools, primary = self._resilience_pools, route.primary
         sender = HttpSender(engine, setup, driver, pools, self._sdk_error, request, primary)
