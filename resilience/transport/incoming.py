@@ -63,6 +63,7 @@ class Incoming:
         self.outgoing = outgoing
         self._request, self._provider = request, attempt.target.provider
         self._settings, self._epoch = settings, epoch
+        self._sent = outgoing.content or request.body.raw  # An error may echo its wording.
         self.headers = {name.lower(): value for name, value in response.headers.raw}
         self._content_type = self.headers.get(b"content-type", b"").lower()
         self._is_opaque = self._is_handed_on_unread(response.status_code)
@@ -190,11 +191,6 @@ class Incoming:
             self.head.changed = True
         attempt.is_deliverable = failure is not None
         return failure
-
-    @property
-    def _sent(self) -> bytes:
-        """Wording that also stands in the request may be an echo of it."""
-        return self.outgoing.content or self._request.body.raw
 
     async def _hold(
         self, attempt: Attempt[Incoming], wire: Wire, unframed: Source | None = None

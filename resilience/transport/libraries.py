@@ -27,7 +27,6 @@ class Library(Protocol):
     Request: type[httpx.Request]
     RequestNotRead: type[httpx.RequestNotRead]
     Response: type[httpx.Response]
-    StreamConsumed: type[httpx.StreamConsumed]
     SyncByteStream: type[httpx.SyncByteStream]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
@@ -88,33 +87,28 @@ class OwnPools(Pools):
     """A default client for each library and event loop, which honours the proxy variables."""
 
     def __init__(self) -> None:
-        self.after_fork()
+        self._clients: dict[object, dict[Library, Any]] = {}  # By event loop, or None if sync.
         renew_after_fork(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._clients: dict[tuple[Library, object], Any] = {}
+        self._clients = {}
 
     def transport_for(self, request: httpx.Request, is_async: bool) -> Any:
-        library, loop = user = library_of(request), running_loop() if is_async else None
-        client = self._clients.get(user)
-        if client is None:
-            with self._lock:
-                self._clients = {k: v for k, v in self._clients.items() if not _has_ended(k[1])}
-                new = library.AsyncClient() if loop else library.Client()
-                client = self._clients.setdefault(user, new)
-        return compat.transport_for(client, request.url)
-
-    def _take(self, loop: object) -> list[Any]:
-        with self._lock:
-            return [self._clients.pop(user) for user in list(self._clients) if user[1] is loop]
+        library, loop = library_of(request), running_loop() if is_async else None
+        clients = self._clients.setdefault(loop, {})
+        if library not in clients:
+            for ended in filter(_has_ended, list(self._clients)):
+                self._clients.pop(ended, None)
+            # If two threads get here, the client that is not kept has opened nothing.
+            clients.setdefault(library, library.AsyncClient() if is_async else library.Client())
+        return compat.transport_for(clients[library], request.url)
 
     def close(self) -> None:
-        for client in self._take(None):
+        for client in self._clients.pop(None, {}).values():
             client.close()
 
     async def aclose(self) -> None:
-        for client in self._take(running_loop()):
+        for client in self._clients.pop(running_loop(), {}).values():
             await client.aclose()
 
 
