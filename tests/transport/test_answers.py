@@ -1,6 +1,7 @@
 """What the caller gets for an odd answer, and that it is the same whoever is watching."""
 
 import json
+import threading
 import time
 import traceback
 import zlib
@@ -245,3 +246,23 @@ def test_a_key_in_a_fallbacks_error_stays_out_too(make, fake, caplog):
     with pytest.raises(SDK_ERRORS, match="may do that") as raised:
         caller.ask()
     assert "secret" not in str(raised.value) + caplog.text
+
+
+def test_an_answer_too_large_to_hold_is_handed_on_whole(make, fake):
+    text = "word " * 50_000
+    fake.script(Reply(text))
+    assert make(streams={"max_held_bytes": 1024}).ask() == text
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_stream_in_a_format_of_its_own_is_not_held_to_its_end(chat, fake):
+    has_begun = threading.Event()
+
+    def pieces():
+        yield b'data: {"choices": [{"index": 0, "text": "Hel"}]}\n\n'
+        if has_begun.wait(5):
+            yield b'data: {"choices": [{"index": 0, "text": "lo"}]}\n\n'
+
+    fake.script(Raw(200, pieces(), headers={"content-type": "text/event-stream"}))
+    stream = chat().client.completions.create(model="m", prompt="Hi", stream=True)
+    assert [has_begun.set() or chunk.choices[0].text for chunk in stream] == ["Hel", "lo"]

@@ -124,3 +124,22 @@ def test_a_redirect_carries_a_key_within_its_origin_only(web, fake, abroad):
         assert KEYS[0] in repr((hop.headers, hop.query))
         assert str(response.url) == f"{abroad.url}/moved?q=1"
     assert "secret" not in everything(abroad)
+
+
+def test_a_pooled_key_takes_the_place_of_googles_parameter(web, fake):
+    web.start(api="gemini", credentials="pooled")
+    web.send(path="/v1beta/models?key=mine&pageSize=1")
+    assert fake.requests[-1].query == "key=pooled&pageSize=1"
+    assert "pooled" not in repr(fake.requests[-1].headers)
+
+
+def test_a_pooled_key_replaces_every_key_of_the_client(web, fake):
+    web.start(credentials="pooled")
+    web.send(headers={"x-api-key": "mine", "authorization": "Bearer mine-too"})
+    assert fake.requests[-1].headers["x-api-key"] == "pooled" and "mine" not in everything(fake)
+
+
+def test_a_redirect_to_no_url_is_reported_as_without_the_policy(web, fake):
+    fake.always(Raw(302, headers={"location": "http://127.0.0.1:port/"}))
+    with pytest.raises(web.library.RemoteProtocolError, match="Invalid URL in location"):
+        web.send(follow_redirects=True)

@@ -89,3 +89,8 @@ def test_closing_a_wrapped_client_frees_its_connection(web):
     assert socket.fileno() >= 0
     web.close(web.client)
     assert socket.fileno() == -1
+
+
+def test_what_is_no_transport_is_refused(web):
+    with pytest.raises(UnsupportedClient, match="is not an httpx or httpx2 transport"):
+        web.policy.transport(web.client)

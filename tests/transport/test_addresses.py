@@ -1,0 +1,70 @@
+"""Which fallbacks a request of an unusual form can reach, and at what address."""
+
+import httpx
+import pytest
+
+import resilience
+from resilience.testing import Error, Raw
+from tests.support import HELLO, QUESTION
+
+CONTENTS = {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}
+CLAUDE = {"anthropic_version": "vertex-2023-10-16", "max_tokens": 9, "messages": QUESTION}
+PROVIDERS = {
+    "gateway": {"base_url": "http://127.0.0.1/v1"},
+    "openai": {"credentials": "openai-secret"},
+    "anthropic": {"credentials": "anthropic-secret"},
+    "vertex": {"project": "acme", "region": "europe-west1", "credentials": "vertex-secret"},
+    "bedrock": {"region": "us-east-1", "credentials": "bedrock-secret"},
+}
+
+
+@pytest.fixture
+def post(fake):
+    """Sends a request that the gateway fails, and gives its response and receipt."""
+
+    def post(path, body, chain, name="gateway/*"):
+        retry = {"max_retries": 0, "fallback_chains": {name: chain}}
+        config = fake.stand_in({"providers": PROVIDERS, "retry": retry})
+        fake.always(Error(503), provider="gateway")
+        with resilience.Resilience(config) as policy, httpx.Client(verify=False) as bare:
+            with resilience.track() as receipt:
+                response = policy.wrap(bare).post(fake.base_url("gateway") + path, json=body)
+            return response, receipt
+
+    return post
+
+
+def test_claude_on_vertex_behind_a_gateway_that_hides_the_project(post, fake):
+    path = "/publishers/anthropic/models/claude-opus-5-5:rawPredict"
+    response, _ = post(path, CLAUDE, ["anthropic/claude-opus-5-5"])
+    assert response.json()["content"][0]["text"] == HELLO
+    assert fake.requests[-1].path == "/anthropic/v1/messages"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "fallback", "why"),
+    [
+        ("/models/m:streamGenerateContent", CONTENTS, "openai/gpt-4.1", "only with alt=sse"),
+        ("/models/m:embedContent", CONTENTS, "vertex/gemini-embedding-2", "no gemini endpoint"),
+        (
+            "/model/anthropic.claude-v2/invoke",
+            {"prompt": "Human: Hi"},
+            "anthropic/claude-opus-5-5",
+            "no form that another provider takes",
+        ),
+    ],
+    ids=["a JSON array", "not on this cloud", "Claude's old completions"],
+)
+def test_a_fallback_that_cannot_take_the_request_is_skipped(post, fake, path, body, fallback, why):
+    name = "gateway/anthropic.claude-v2" if "invoke" in path else "gateway/m"
+    response, receipt = post(path, body, [fallback], name)
+    assert (response.status_code, len(fake.requests)) == (503, 1)
+    assert why in receipt.skipped[0].reason
+
+
+def test_a_count_that_bedrock_garbles_is_a_failure(post, fake):
+    fake.always(Raw(200, b"{}", headers={"content-type": "application/json"}), provider="bedrock")
+    body, chain = {"model": "m", "messages": QUESTION}, ["bedrock/us.anthropic.claude-opus-5-5"]
+    response, receipt = post("/messages/count_tokens", body, chain, "gateway/m")
+    assert response.status_code == 503
+    assert receipt.attempts[-1].failure.detail == "the reply holds no token count"
