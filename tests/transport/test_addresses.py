@@ -68,3 +68,22 @@ def test_a_count_that_bedrock_garbles_is_a_failure(post, fake):
     response, receipt = post("/messages/count_tokens", body, chain, "gateway/m")
     assert response.status_code == 503
     assert receipt.attempts[-1].failure.detail == "the reply holds no token count"
+
+
+def test_another_model_at_a_cloud_that_the_config_does_not_call_one_keeps_its_form(post, fake):
+    body = CLAUDE | {"anthropic_version": "bedrock-2023-05-31", "anthropic_beta": ["a-beta"]}
+    post("/model/anthropic.claude-a/invoke", body, ["gateway/anthropic.claude-b"])
+    sent = fake.requests[-1]
+    assert (sent.path, sent.json) == ("/gateway/v1/model/anthropic.claude-b/invoke", body)
+    assert not {"anthropic-version", "anthropic-beta"} & set(sent.headers)
+
+
+def test_a_model_of_another_format_at_the_same_cloud_gets_a_translation(fake):
+    retry = {"max_retries": 0, "fallback_chains": {"default": ["vertex/gemini-3-pro"]}}
+    config = fake.stand_in({"providers": PROVIDERS, "retry": retry})
+    path = "/v1/projects/acme/locations/europe-west1/publishers/anthropic/models/claude:rawPredict"
+    fake.script(Error(503))
+    with resilience.Resilience(config) as policy, httpx.Client(verify=False) as bare:
+        response = policy.wrap(bare).post(fake.base_url("vertex") + path, json=CLAUDE)
+    assert response.json()["content"][0]["text"] == HELLO
+    assert fake.requests[-1].path.endswith("/gemini-3-pro:generateContent")

@@ -1,3 +1,4 @@
+import httpx
 import pytest
 
 import resilience
@@ -143,3 +144,48 @@ def test_a_redirect_to_no_url_is_reported_as_without_the_policy(web, fake):
     fake.always(Raw(302, headers={"location": "http://127.0.0.1:port/"}))
     with pytest.raises(web.library.RemoteProtocolError, match="Invalid URL in location"):
         web.send(follow_redirects=True)
+
+
+def test_an_ordinary_api_keeps_a_second_credential_beside_the_pooled_one(web, fake):
+    web.start(credentials="pooled", auth_header="x-api-key")
+    web.send(headers={"authorization": "Bearer the-users"})
+    sent = fake.requests[-1].headers
+    assert (sent["x-api-key"], sent["authorization"]) == ("pooled", "Bearer the-users")
+
+
+def test_a_client_with_no_key_gets_one_in_the_usual_header_of_the_format(web, fake):
+    web.start(api="anthropic-messages", credentials="pooled")
+    web.send(path="/v1/models")
+    assert fake.requests[-1].headers["x-api-key"] == "pooled"
+
+
+def test_a_configured_account_header_goes_with_every_key(web, fake):
+    web.start(credentials=KEYS, headers={"OpenAI-Organization": "ours"})
+    for _ in KEYS:
+        web.send(headers={"authorization": f"Bearer {KEYS[0]}", "openai-organization": "mine"})
+    sent = {(request.key, request.headers["openai-organization"]) for request in fake.requests}
+    assert sent == {(key, "ours") for key in KEYS}
+
+
+def test_a_redirect_to_https_on_the_same_host_keeps_the_clients_key():
+    def server(request):
+        if request.url.scheme == "http":
+            return httpx.Response(308, headers={"location": "https://127.0.0.1/"})
+        return httpx.Response(200, text=request.headers["x-api-key"])
+
+    transport = resilience.Resilience({}).transport(httpx.MockTransport(server))
+    with httpx.Client(transport=transport, follow_redirects=True) as client:
+        assert client.get("http://127.0.0.1/", headers={"x-api-key": "mine"}).text == "mine"
+
+
+def test_a_mirror_does_not_get_the_primarys_tls_name(web, fake, abroad):
+    names = []
+
+    def server(request):
+        names.append(request.extensions.get("sni_hostname"))
+        return web.library.Response(200 if "/copy" in request.url.path else 503)
+
+    mirrored(web, abroad)
+    web.client = web.kind(transport=web.policy.transport(web.library.MockTransport(server)))
+    assert web.send(path=fake.url, extensions={"sni_hostname": "primary"}).status_code == 200
+    assert (names[0], names[-1]) == ("primary", None)
