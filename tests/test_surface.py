@@ -112,7 +112,7 @@ def import_graph(package):
 
 def test_no_files_import_each_other_in_a_circle():
     graph = import_graph(PACKAGE)
-    assert "resilience.dialects.seam" in graph["resilience.transport.sender"]
+    assert "resilience.dialects.seam" in graph["resilience.transport.preparation"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

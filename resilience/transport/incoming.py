@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from codecs import BOM_UTF8
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -62,6 +63,7 @@ class Incoming:
         self.outgoing = outgoing
         self._request, self._provider = request, attempt.target.provider
         self._settings, self._epoch = settings, epoch
+        self._sent = outgoing.content or request.body.raw  # An error may echo its wording.
         self.headers = {name.lower(): value for name, value in response.headers.raw}
         self._content_type = self.headers.get(b"content-type", b"").lower()
         self._is_opaque = self._is_handed_on_unread(response.status_code)
@@ -156,17 +158,13 @@ class Incoming:
 
     def _pass_on(self) -> Failure | None:
         outgoing = self.outgoing
-        if (
-            outgoing.translation
-            or self.outgoing.seam
-            or outgoing.framing is not self._request.framing
-        ):
+        if outgoing.translation or outgoing.seam or outgoing.framing is not self._request.framing:
             return self._wrong_form(Reason.UNKNOWN)
         return None
 
     def _judge_answer(self, attempt: Attempt[Incoming], wire: Wire) -> Failure | None:
         """The one test of whether a whole answer succeeded."""
-        text = self.content.decode("utf-8-sig", "replace")
+        text = self.content.removeprefix(BOM_UTF8).decode("utf-8", "replace")
         payload = parse(text)
         if not isinstance(payload, dict):
             reason = Reason.STREAM_READ_ERROR if text.lstrip()[:1] == "{" else Reason.EMPTY_RESPONSE
@@ -193,11 +191,6 @@ class Incoming:
             self.head.changed = True
         attempt.is_deliverable = failure is not None
         return failure
-
-    @property
-    def _sent(self) -> bytes:
-        """Wording that also stands in the request may be an echo of it."""
-        return self.outgoing.content or self._request.body.raw
 
     async def _hold(
         self, attempt: Attempt[Incoming], wire: Wire, unframed: Source | None = None
