@@ -1,26 +1,25 @@
 """A forked child inherits locks that may be held and none of the threads that would free them."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Protocol
-from weakref import WeakSet
+from operator import methodcaller
+from typing import Any
+from weakref import WeakKeyDictionary
+
+Renew = Callable[[Any], object]
+_watched: WeakKeyDictionary[object, Renew] = WeakKeyDictionary()
+_ITS_OWN_METHOD = methodcaller("after_fork")
 
 
-class Renewable(Protocol):
-    def after_fork(self) -> None: ...
-
-
-_watched: WeakSet[Renewable] = WeakSet()
-
-
-def renew_after_fork(owner: Renewable) -> None:
-    _watched.add(owner)
+def renew_after_fork(owner: object, renew: Renew = _ITS_OWN_METHOD) -> None:
+    _watched[owner] = renew
 
 
 def _renew_all() -> None:
     with ExitStack() as renewals:  # One that fails must not leave the rest sharing sockets.
-        for owner in list(_watched):
-            renewals.callback(owner.after_fork)
+        for owner, renew in list(_watched.items()):
+            renewals.callback(renew, owner)
 
 
 if hasattr(os, "register_at_fork"):

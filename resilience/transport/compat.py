@@ -108,12 +108,19 @@ def idle_connections(client: Client) -> list[Any]:
     return [one for pool in pools for one in getattr(pool, "connections", ()) if one.is_idle()]
 
 
-def forget_connections(transport: Any) -> None:
+def forget_connections(*transports: Any) -> None:
     """A forked child must neither use nor close the connections that it shares with its parent."""
-    with suppress(AttributeError):
-        pool = transport._pool
-        pool._connections, pool._requests = [], []
-        pool._optional_thread_lock = type(pool._optional_thread_lock)()
+    for transport in transports:
+        with suppress(AttributeError):
+            pool = transport._pool
+            # A response that is open takes its own request off the list when it is closed.
+            pool._connections, pool._requests = [], [r for r in pool._requests if r.connection]
+            pool._optional_thread_lock = type(pool._optional_thread_lock)()
+
+
+def shares_connections(transport: Any) -> bool:
+    """Whether it may speak HTTP/2, where one request's read timeout ends its neighbours too."""
+    return bool(getattr(getattr(transport, "_pool", None), "_http2", False))
 
 
 def can_break_off(transport: Any, url: httpx.URL) -> bool:
@@ -123,7 +130,10 @@ def can_break_off(transport: Any, url: httpx.URL) -> bool:
         origin = _origin(type(pool), url.raw_scheme, url.raw_host, url.port)
         for connection in pool._connections:
             if connection.is_idle() and connection.can_handle_request(origin):
-                return _network_stream(connection) is not None and hasattr(pool, "_requests")
+                stream = _network_stream(connection)
+                # An idle socket is readable once the server has closed it.
+                is_open = stream and not stream.get_extra_info("is_readable")
+                return bool(is_open) and not connection.has_expired() and hasattr(pool, "_requests")
     except AttributeError:
         pass
     return False
@@ -150,7 +160,7 @@ def break_off(transport: Any, request: httpx.Request) -> bool:
     return True
 
 
-def _network_stream(connection: Any) -> object:
+def _network_stream(connection: Any) -> Any:
     """None while it is connecting, and for HTTP/2, whose socket carries other calls too."""
     while inner := getattr(connection, "_connection", None):
         connection = inner

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     import httpx
 
 _TRY_AGAIN = 0.05  # A request that is still connecting has no socket to shut down yet.
-_STAGES = ("connect", "read", "write", "pool")
+_OPENING = ("pool", "connect")
+_ALL_STAGES = (*_OPENING, "write", "read")
 
 
 async def send(
@@ -30,15 +31,21 @@ async def send(
         start: Operation[httpx.Response] = partial(transport.handle_async_request, request)
         return await driver.run(start, token)
     sending = _BlockingSend(transport, request)
-    if not token.is_urgent or compat.can_break_off(transport, request.url):
+    if not token.is_urgent:
         token.on_cancel(sending.break_off)
         return sending.run()
-    # Nothing can interrupt a DNS lookup or a transport that we don't know, so a worker waits on it.
-    theirs, bound = request.extensions.get("timeout", {}), token.seconds_left() + _TRY_AGAIN
+    # What can't be broken off must time out. A connection that looks open may be made anew.
+    is_open = compat.can_break_off(transport, request.url)
+    stages = _OPENING if is_open or compat.shares_connections(transport) else _ALL_STAGES
+    theirs, bound = request.extensions.get("timeout", {}), max(token.seconds_left(), 0) + _TRY_AGAIN
     if bound < inf:
-        bound = max(bound, _TRY_AGAIN)
-        request.extensions["timeout"] = {s: min(theirs.get(s) or bound, bound) for s in _STAGES}
+        shortened = {stage: min(theirs.get(stage) or bound, bound) for stage in stages}
+        request.extensions["timeout"] = theirs | shortened
     try:
+        if is_open:
+            token.on_cancel(sending.break_off)
+            return sending.run()
+        # Nothing can interrupt a DNS lookup or a transport that we don't know, so a worker waits.
         return await driver.run(sending.run, token, late=lambda response: response.close())
     finally:
         sending.break_off()

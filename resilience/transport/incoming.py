@@ -111,20 +111,21 @@ class Incoming:
         return self._judge_answer(attempt, wire) if wire else self._judge_other()
 
     async def read_error(self, most_bytes: int, most_seconds: float) -> None:
-        """Read as much more of an error's body as the limits allow."""
-        content, began, token = bytearray(), time.monotonic(), self.body.token
+        """Read as much of an error's body as the limits allow."""
+        content, began, token = bytearray(self.content), time.monotonic(), self.body.token
         token.cancel_after_silence(_ERROR_SILENCE, "the error's body fell silent")
-        with suppress(Exception):  # If the body breaks, the status still says what happened.
-            while True:
-                token.silent_since = now = time.monotonic()
-                if len(content) > most_bytes or now - began > most_seconds:
-                    self.content += content
-                    return
-                if (chunk := await self.body.read()) is None:
-                    break
-                content += chunk
-        await self.body.close()
-        self.content, self.has_more = self.content + content, False
+        while self.has_more and len(content) <= most_bytes:
+            token.silent_since = now = time.monotonic()
+            if now - began > most_seconds:
+                break
+            chunk = None
+            with suppress(Exception):  # If the body breaks, the status still says what happened.
+                chunk = await self.body.read()
+            content += chunk or b""
+            self.has_more = chunk is not None
+        self.content = bytes(content)
+        if not self.has_more:
+            await self.body.close()
 
     def _judge_other(self) -> Failure | None:
         """A whole body that is no generation, such as embeddings or a count of tokens."""

@@ -62,11 +62,8 @@ class ClientPools(Pools):
 
     def __init__(self, client: compat.Client) -> None:
         self.client = client
-        renew_after_fork(self)
-
-    def after_fork(self) -> None:
-        for transport in compat.transports_of(self.client):
-            compat.forget_connections(transport)
+        # The client and its connections may outlive this, which `install` makes for one request.
+        renew_after_fork(client, lambda own: compat.forget_connections(*compat.transports_of(own)))
 
     def transport_for(self, request: httpx.Request, is_async: bool) -> Any:
         transport = compat.transport_for(self.client, request.url)

@@ -14,7 +14,9 @@ def test_one_renewal_that_fails_stops_no_other(monkeypatch):
             raise RuntimeError
 
     owners = [Failing(), Failing()]
-    monkeypatch.setattr(forks, "_watched", owners)
+    monkeypatch.setattr(forks, "_watched", {})
+    for owner in owners:
+        forks.renew_after_fork(owner)
     with pytest.raises(RuntimeError):
         forks._renew_all()
     assert set(renewed) == set(owners)

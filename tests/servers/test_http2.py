@@ -1,6 +1,7 @@
 """RST_STREAM and GOAWAY from a real HTTP/2 server."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 
@@ -10,8 +11,9 @@ import openai
 import pytest
 from h2.errors import ErrorCodes as Code
 
-from resilience.testing import Reply
-from tests.real_servers import PATIENCE
+import resilience
+from resilience.testing import Raw, Reply
+from tests.real_servers import PATIENCE, eventually
 from tests.servers.h2_front import Fault, H2Front
 from tests.servers.sdks import http_client, settled
 
@@ -125,3 +127,19 @@ def test_any_other_plain_post_is_sent_again_only_with_an_idempotency_key(front, 
     front.faults.append(fault)
     assert post(headers={"Idempotency-Key": "order-7"}).status_code == 200
     assert len(fake.requests) == 3
+
+
+def test_one_sync_calls_deadline_spares_its_neighbour_on_the_connection(front, fake):
+    fake.script(Raw(200), Raw(200, delay=1), Raw(200, b"ordered"))
+    client = resilience.Resilience().wrap(httpx2.Client(http1=False, http2=True, verify=False))
+
+    def hasty():
+        with resilience.override(deadline_ms=500), pytest.raises(resilience.TimeLimitExceeded):
+            client.get(front.url)
+
+    with client, ThreadPoolExecutor(1) as pool:
+        client.get(front.url)
+        timing_out = pool.submit(hasty)
+        eventually(lambda: len(fake.requests) == 2)
+        assert client.post(front.url).text == "ordered"
+        timing_out.result()

@@ -214,6 +214,26 @@ def test_a_stuck_handshake_ends_by_the_connect_timeout_at_the_latest(contexts, e
             assert soon(lambda: not threads_in_a_request())
 
 
+def test_a_deadline_holds_when_the_idle_connection_has_been_closed(contexts):
+    """The pool then connects again, and this server answers only its first handshake."""
+
+    def answer_once():
+        with contexts[0].wrap_socket(listener.accept()[0], server_side=True) as connection:
+            connection.recv(65536)
+            connection.sendall(OK % len(BODY) + BODY)
+            has_answer.wait(10)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, has_answer = f"https://127.0.0.1:{listener.getsockname()[1]}", threading.Event()
+        serving = threading.Thread(target=answer_once)
+        serving.start()
+        with client_of(url, contexts[1]) as bare:
+            bare.models.list()
+            has_answer.set()
+            serving.join()
+            end_a_call("deadline", bare, ask, has_answer)
+
+
 def test_time_limits_share_one_thread(chat):
     limits = {"first_output_timeout_ms": 9000, "idle_timeout_ms": 9000}
     caller, names = chat(deadline_ms=9000, streams=limits), set()
@@ -240,19 +260,48 @@ def test_a_forked_child_opens_its_own_connection(server, contexts, way):
             base_url=server.url, api_key="own-secret", http_client=http, max_retries=0
         )
     ask(client)
+
+    def in_the_child():
+        ask(client)
+        with resilience.override(deadline_ms=100), pytest.raises(openai.APITimeoutError):
+            ask(client, "drips headers")  # The child needs a timer thread of its own too.
+        client.close()
+        gc.collect()
+
+    assert succeeds_in_a_child(in_the_child) and server.accepted == 2
+    assert ask(client).choices and server.accepted == 2
+    client.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("server", ["plain"], indirect=True)
+@pytest.mark.parametrize("way", ["install", "wrap for each call"])
+def test_a_forked_child_opens_its_own_connection_though_no_wrapper_is_kept(server, way):
+    policy = resilience.Resilience({"providers": {"local": {"base_url": server.url}}})
+    is_installed, bare = way == "install", client_of(server.url, False)
+    with resilience.install(policy) if is_installed else nullcontext(), bare:
+        ask(bare if is_installed else policy.wrap(bare))
+        gc.collect()
+        assert succeeds_in_a_child(lambda: ask(bare if is_installed else policy.wrap(bare)))
+    assert server.accepted == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_may_close_a_stream_that_its_parent_goes_on_reading(chat, fake):
+    fake.script(Reply(pause=0.02))
+    stream = chat().create(stream=True)
+    assert succeeds_in_a_child(stream.close)
+    assert "".join(event.choices[0].delta.content or "" for event in stream) == HELLO
+
+
+def succeeds_in_a_child(action):
     if (child := os.fork()) == 0:
         try:
-            ask(client)
-            with resilience.override(deadline_ms=100), pytest.raises(openai.APITimeoutError):
-                ask(client, "drips headers")  # The child needs a timer thread of its own too.
-            client.close()
-            gc.collect()
+            action()
             os._exit(0)
         finally:
             os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0 and server.accepted == 2
-    assert ask(client).choices and server.accepted == 2
-    client.close()
+    return os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("was_read", [False, True])
