@@ -22,7 +22,10 @@ the newest first. That is rare where the evidence is of a kind that no request c
 that one tenant's own key has opened holds no other tenant.
 """
 
-from bisect import bisect, bisect_left, insort
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from resilience.failures.reasons import Failure
@@ -54,23 +57,30 @@ _IF_IN_DOUBT = _EarlyProbes(20, 1.5)
 _IF_DOWN, _DOWN_STATUSES = _EarlyProbes(1, _LONGEST_GAP), (503, 529)
 
 
-class _Run(NamedTuple):
-    """Calls in a row that have failed."""
+@dataclass
+class _Outage:
+    """What this process has seen of a target since its last success."""
 
-    calls: float
-    at: float
-    tenant: str  # The own key that all of them used, if they used one.
+    calls: float = 0  # Those that have failed in a row.
+    failed_at: float = -inf
+    tenant: str = ""  # The own key that all of them used, if they used one.
     is_unreachable: bool = False  # The latest never reached the provider.
+    early_probes: int = 0
+    next_early_probe: float = -inf
+
+    def allowance(self, circuit: Circuit) -> _EarlyProbes:
+        is_down = circuit.status in _DOWN_STATUSES or self.is_unreachable
+        return _IF_DOWN if is_down else _IF_IN_DOUBT
+
+
+_by_claim = attrgetter("is_untried", "arrival")  # The last has the best claim to an early probe.
 
 
 class Circuits:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._runs: Recent[Scope, _Run] = Recent(MAX_RECORDS)
-        # How many untried calls have probed each open circuit, and when the next may.
-        self._untried_probes: Recent[Scope, tuple[int, float]] = Recent(MAX_RECORDS)
-        self._waiting: dict[Scope, dict[int, Waiter]] = {}
-        self._untried: dict[Scope, list[int]] = {}  # The arrivals of those that have not tried.
+        self.outages: Recent[Scope, _Outage] = Recent(MAX_RECORDS)
+        self._waiting: dict[Scope, list[Waiter]] = {}
 
     def get(self, scope: Scope, now: float) -> Circuit | None:
         circuit = self._state.circuits.get(scope)
@@ -81,32 +91,31 @@ class Circuits:
     ) -> Circuit | None:
         """An open circuit as it binds a call that has nowhere else to go."""
         scope, arrival = candidate.target.circuit, history.arrival
-        if (run := self._runs.get(scope)) and run.tenant not in ("", candidate.key.id):
+        outage, waiting = self.outages.get(scope, _Outage()), self._waiting.get(scope, [])
+        if outage.tenant not in ("", candidate.key.id):
             return None
-        is_lone = all(other == arrival for other in self._waiting.get(scope, ()))
+        is_lone = all(other.arrival == arrival for other in waiting)
         if is_lone and not circuit.probing:  # It is the probe, on its own backoff schedule.
             return None
         if history.has_tried(candidate.target):
             return circuit
-        taken, early = self._untried_probes.get(scope, (0, now))
-        if taken < self._early_probes(scope, circuit).at_once:
+        if outage.early_probes < outage.allowance(circuit).at_once:
             return None
-        if arrival >= self._untried.get(scope, [arrival])[-1] and early < circuit.probe_at:
-            return circuit._replace(probe_at=early, probing=False)
+        is_newest = not waiting or _by_claim(waiting[-1]) <= (True, arrival)
+        if is_newest and outage.next_early_probe < circuit.probe_at:
+            return circuit._replace(probe_at=outage.next_early_probe, probing=False)
         return circuit
 
-    def _early_probes(self, scope: Scope, circuit: Circuit) -> _EarlyProbes:
-        run = self._runs.get(scope)
-        is_down = circuit.status in _DOWN_STATUSES or (run and run.is_unreachable)
-        return _IF_DOWN if is_down else _IF_IN_DOUBT
+    def _outage(self, scope: Scope) -> _Outage:
+        return self.outages.put(scope, self.outages.get(scope, _Outage()))
 
     def take_probe(self, lease: Lease, now: float) -> None:
         scope = lease.target.circuit
         if circuit := self.get(scope, now):
             if lease.is_first:
-                taken, _ = self._untried_probes.get(scope, (0, now))
-                gap = self._early_probes(scope, circuit).gap
-                self._untried_probes.put(scope, (taken + 1, now + gap))
+                outage = self._outage(scope)
+                outage.early_probes += 1
+                outage.next_early_probe = now + outage.allowance(circuit).gap
             lease.is_probe = True
             probing = circuit._replace(probe_at=now + _LONGEST_PROBE, probing=True)
             self._state.set_circuit(scope, probing)
@@ -118,14 +127,13 @@ class Circuits:
     def record_first_output(self, lease: Lease, limits: Limits, now: float) -> None:
         """A probe's stream may last for minutes, and the other calls can't wait for its end."""
         self.record_success(lease)
-        self._runs.put(lease.target.circuit, _Run(limits.failures_to_open - 1, now, ""))
+        self.outages.put(lease.target.circuit, _Outage(limits.failures_to_open - 1, now))
 
     def record_success(self, lease: Lease) -> None:
         scope, lease.is_probe = lease.target.circuit, False
-        self._runs.pop(scope, None)
+        self.outages.pop(scope, None)
         if scope in self._state.circuits:
             lease.changes += ("closed",)
-            self._untried_probes.pop(scope, None)
             self._change(scope, None)
 
     def record_failure(
@@ -133,16 +141,15 @@ class Circuits:
     ) -> None:
         """`is_first` says that this call has not failed on this target before."""
         scope = lease.target.circuit
-        circuit, run = self.get(scope, now), self._runs.get(scope)
-        if run and now - run.at < _MEMORY:
-            calls, tenant = run.calls + is_first, run.tenant if run.tenant == lease.tenant else ""
-        else:
-            calls, tenant = is_first, "" if circuit else lease.tenant
-        run = _Run(calls, now, tenant, failure.unprocessed)
-        self._runs.put(scope, run)
-        if lease.is_probe if circuit else is_first and run.calls >= limits.failures_to_open:
-            lease.is_probe = False
-            self._runs.put(scope, run._replace(calls=0))
+        circuit, outage = self.get(scope, now), self._outage(scope)
+        if now - outage.failed_at >= _MEMORY:
+            outage.calls, outage.tenant = 0, "" if circuit else lease.tenant
+        elif outage.tenant != lease.tenant:
+            outage.tenant = ""
+        outage.calls += is_first
+        outage.failed_at, outage.is_unreachable = now, failure.unprocessed
+        if lease.is_probe if circuit else is_first and outage.calls >= limits.failures_to_open:
+            lease.is_probe, outage.calls = False, 0
             lease.changes += () if circuit else ("opened",)
             probes = circuit.probes + 1 if circuit else 0
             at = now + min(limits.backoff(probes + 1), _LONGEST_GAP)
@@ -156,28 +163,20 @@ class Circuits:
         self._wake(scope)
 
     def start_waiting(self, waiter: Waiter, scope: Scope, is_untried: bool) -> None:
-        waiter.circuit = scope
-        self._waiting.setdefault(scope, {})[waiter.arrival] = waiter
-        if is_untried:
-            insort(self._untried.setdefault(scope, []), waiter.arrival)
+        waiter.circuit, waiter.is_untried = scope, is_untried
+        insort(self._waiting.setdefault(scope, []), waiter, key=_by_claim)
 
     def stop_waiting(self, waiter: Waiter) -> None:
         scope, waiter.circuit = waiter.circuit, None
-        if scope and self._waiting.get(scope, {}).pop(waiter.arrival, None):
-            untried = self._untried.get(scope, [])
-            del untried[bisect_left(untried, waiter.arrival) : bisect(untried, waiter.arrival)]
-            for table in (self._waiting, self._untried):
-                if not table.get(scope):
-                    table.pop(scope, None)
+        if scope and (waiting := self._waiting.get(scope)):  # A forked child starts with none.
+            del waiting[bisect_left(waiting, _by_claim(waiter), key=_by_claim)]
+            if not waiting:
+                del self._waiting[scope]
 
     def _wake(self, scope: Scope) -> None:
-        for waiter in tuple(self._waiting.get(scope, {}).values()):
+        for waiter in tuple(self._waiting.get(scope, ())):
             waiter.wake.set()
 
     def wake_all(self) -> None:
         for scope in tuple(self._waiting):
             self._wake(scope)
-
-    def reset(self) -> None:
-        self._runs.clear()
-        self._untried_probes.clear()

@@ -39,6 +39,6 @@ class Health:
 
     def reset(self) -> None:
         self.blocks.limited_paths.clear()
-        self.circuits.reset()
+        self.circuits.outages.clear()
         self.pacer.reset()
         self.statistics.targets.clear()

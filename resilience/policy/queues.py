@@ -28,6 +28,7 @@ class Waiter:
 
     queue: Scope | None = None
     circuit: Scope | None = None
+    is_untried = False  # It has not tried the circuit's target.
     due = inf  # When it should next act. It is never, while it waits to be woken.
 
     def __init__(self, arrival: int, lane: Hashable, wake: Signal) -> None:
