@@ -43,15 +43,15 @@ class Attempt(Generic[T]):
         self.token = token
         self.record = record
         self.span = span
-        self._began = time.monotonic()  # Like the timers, latency is in real time on any clock.
+        self.began = time.monotonic()  # Like the timers, latency is in real time on any clock.
 
     def running_time(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self.began
 
     def has_output(self) -> None:
         """Its whole answer, or the first output of its stream, has come."""
         if self.lease.latency is None:
-            self.lease.latency = time.monotonic() - self._began
+            self.lease.latency = time.monotonic() - self.began
             self.token.lift(_UNTIL_OUTPUT)
             if on_output := self.on_output:
                 on_output(self)

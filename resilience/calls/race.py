@@ -7,8 +7,7 @@ attempt has stopped, so a hedge may outlive a first attempt that has failed.
 """
 
 import threading
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Generic, TypeVar
 
@@ -41,25 +40,28 @@ class Race(Generic[T]):
         self._lock = threading.Lock()
         self._spawn = driver.spawner()
 
-    async def run(self, delays: Sequence[float]) -> Attempt[T]:
+    async def run(self, delays: list[float]) -> Attempt[T]:
         """The winner, or the first attempt if all have failed. Hedges are tried at these delays."""
-        first, began = self._first, time.monotonic()
+        first, self._delays = self._first, delays
         first.on_output, first.token.is_urgent = self._claim, True
-        self._times = [began + delay for delay in delays]
         self._set_timer()
         try:
             await self._run(first)
-            await self._drop_first_if_beaten()
-            self._stop(first)
-            if not self._all_stopped.is_set:
-                await self._driver.sleep(inf, self._all_stopped)
-                await self._drop_first_if_beaten()
-            if self._error:
-                raise self._error
+            if self._winner is not first or len(self._running) > 1:
+                await self._wait_for_hedges()
         except BaseException:
             await self._abandon()
             raise
         return self._winner or first
+
+    async def _wait_for_hedges(self) -> None:
+        await self._drop_first_if_beaten()
+        self._stop(self._first)
+        if not self._all_stopped.is_set:
+            await self._driver.sleep(inf, self._all_stopped)
+            await self._drop_first_if_beaten()
+        if self._error:
+            raise self._error
 
     async def _drop_first_if_beaten(self) -> None:
         if self._winner and self._winner is not self._first:
@@ -68,39 +70,39 @@ class Race(Generic[T]):
     async def _abandon(self) -> None:
         """A hedge that is still running drops itself. The call sees to the first attempt."""
         with self._lock:
-            self._is_abandoned, running, winner = True, tuple(self._running), self._winner
-            self._settle()
-        for attempt in running:
-            attempt.token.cancel(LOST)
-        if winner and winner is not self._first and winner not in running:
+            self._is_abandoned, winner = True, self._winner
+            self._settle(None)
+            has_stopped = winner not in self._running
+        if winner and winner is not self._first and has_stopped:
             await self._drop(winner, None)
 
     def _claim(self, attempt: Attempt[T]) -> None:
         with self._lock:
             if self._winner is None:
                 self._winner, self._error = attempt, None
-            losers = [other for other in self._running if other is not self._winner]
-            self._settle()
-        for loser in losers:
-            loser.token.cancel(LOST)
+            self._settle(self._winner)
 
     def _stop(self, attempt: Attempt[T]) -> bool:
         """Take an attempt out of the race. Returns whether the call is still there."""
         with self._lock:
             self._running.remove(attempt)
             if not self._running:
-                self._settle()
+                self._settle(None)
                 self._all_stopped.set()
             return not self._is_abandoned
 
-    def _settle(self) -> None:
+    def _settle(self, winner: Attempt[T] | None) -> None:
+        """No more hedges start, and all attempts but the winner are cancelled."""
         self._first.lease.is_settled = True
         watchdog.forget(self._on_timer)
+        for attempt in self._running:
+            if attempt is not winner:
+                attempt.token.cancel(LOST)
 
     def _set_timer(self) -> None:
         with self._lock:
-            if self._times and not self._first.lease.is_settled:
-                watchdog.call_at(self._times.pop(0), self._on_timer)
+            if self._delays and not self._first.lease.is_settled:
+                watchdog.call_at(self._first.began + self._delays.pop(0), self._on_timer)
 
     def _on_timer(self) -> None:
         self._spawn(self._run_hedges)
