@@ -48,7 +48,7 @@ class Call(Generic[T]):
     _lease: Lease | None = None  # The latest, which may not have its attempt yet.
     _attempt: Attempt[T] | None = None  # The latest.
     _shown: Attempt[T] | None = None  # The failure that the caller gets, if the call gives up.
-    _unavailable: Unavailable | None = None
+    _unavailable: Unavailable | None = None  # The latest outage of a source of the primary's keys.
 
     def __init__(self, sender: Sender[T], route: Route, options: Options) -> None:
         engine = self._engine = sender.engine
@@ -78,33 +78,34 @@ class Call(Generic[T]):
             await self._driver.sleep(min(FIRST_LOAD, left), loading)
         if self._turn and self._turn.session.too_large:
             await self._compactor().compact_ahead()
-        step = await self._take(await self._decide())
+        step: Attempt[T] | Lease | Wait | GiveUp = await self._decide()
+        if isinstance(step, Lease):
+            step = await self._send(step)
         return step if isinstance(step, (Attempt, GiveUp)) else await self._retry(step)
 
-    async def _retry(self, step: Lease | Wait) -> Attempt[T] | GiveUp:
+    async def _retry(self, step: Attempt[T] | Lease | Wait | GiveUp) -> Attempt[T] | GiveUp:
         """Everything after the first step runs under tenacity, with the decision as strategies."""
         import tenacity
 
-        latest: Attempt[T] | GiveUp | Lease | Wait = step
-
         async def sleep(seconds: float) -> None:
-            if isinstance(latest, Wait):
-                await self._wait(latest, seconds)
+            nonlocal step
+            if isinstance(step, Wait):
+                await self._wait(step, seconds)
+                step = await self._decide()
 
         retrying = tenacity.AsyncRetrying(
-            retry=lambda _: not isinstance(latest, Attempt),
-            stop=lambda _: isinstance(latest, GiveUp),
-            wait=lambda _: latest.seconds if isinstance(latest, Wait) else 0.0,
+            retry=lambda _: not isinstance(step, Attempt),
+            stop=lambda _: isinstance(step, GiveUp),
+            wait=lambda _: step.seconds if isinstance(step, Wait) else 0.0,
             sleep=sleep,
             retry_error_callback=lambda _: None,
         )
         async for lap in retrying:
-            if lap.retry_state.attempt_number > 1:  # The first step is already taken.
-                latest = latest if isinstance(latest, Lease) else await self._decide()
-                latest = await self._take(latest)
-            lap.retry_state.set_result(latest)
-        assert isinstance(latest, (Attempt, GiveUp))
-        return latest
+            if isinstance(step, Lease):
+                step = await self._send(step)
+            lap.retry_state.set_result(step)
+        assert isinstance(step, (Attempt, GiveUp))
+        return step
 
     async def _decide(self, beside: Lease | None = None) -> Lease | Wait | GiveUp:
         """Ask the decision, and do what it needs done first. A hedge goes `beside` a lease."""
@@ -129,42 +130,44 @@ class Call(Generic[T]):
                     history.record_prepared(target, self._prepare(target))
                 case Fetch(candidate):
                     await self._fetch(candidate)
-                case Compact(target, overflow):
-                    await self._compactor().compact(target, overflow)
+                case Compact(target):
+                    await self._compactor().compact(target)
 
-    async def _take(self, step: Lease | Wait | GiveUp) -> Attempt[T] | Lease | Wait | GiveUp:
+    async def _send(self, lease: Lease) -> Attempt[T] | Lease | Wait | GiveUp:
         """Send a lease's request. The result is its answer, or else the next decision."""
-        if not isinstance(step, Lease):
-            return step
+        history = self._history
         if self._attempt:
             await self._attempt.close()
-        attempt = self._attempt = self._begin(step)
+        if lease.tier != history.tier:
+            cause = history.failure or self._scheduler.obstacle(history, lease.sent_at)
+            self.report.changing_tier(lease, cause)
+        elif history.failure and history.attempts:
+            self.report.sending_again(lease, history.attempts[-1], history.failure)
+        if self._turn:
+            self._keep_key(lease)
+        attempt = self._attempt = self._begin(lease)
         may_hedge = self._limits.may_hedge and self._sender.is_safe_to_hedge()
-        if may_hedge and (delays := self._scheduler.hedge_delays(self._history, step)):
+        if may_hedge and (delays := self._scheduler.hedge_delays(history, lease)):
             race = Race(self._driver, attempt, self._open_hedge, self._run, self._drop)
             attempt = self._attempt = await race.run(delays)
             if attempt.lease.is_hedge:
-                self._history.record_hedge_won(attempt.lease)
+                history.record_hedge_won(attempt.lease)
                 self._keep_key(attempt.lease)
         else:
             await self._run(attempt)
         return attempt if attempt.failure is None else await self._decide()
 
+    def _keep_key(self, lease: Lease) -> None:
+        if self._turn and self._sender.kind is Kind.GENERATION:
+            self._turn.session.keep_key(self._history.route[lease.tier], lease.candidate)
+
     def _begin(self, lease: Lease) -> Attempt[T]:
-        history, target, limits = self._history, lease.target, self._limits
-        if history.failure or lease.tier != history.tier or lease.is_hedge:
-            self.report.announce(lease, lambda: self._scheduler.obstacle(history, lease.sent_at))
-        history.record_attempt(lease)
-        if self._turn and not lease.is_hedge:
-            self._keep_key(lease)
+        target, limits = lease.target, self._limits
+        self._history.record_attempt(lease)
         token, lease.is_stream = self.stopper.new_token(target), self._sender.is_stream
         if limits.first_output_timeout and lease.is_stream and not target.timeout:
             token.cancel_after(limits.first_output_timeout, FIRST_OUTPUT_TIMEOUT)
         return Attempt(lease, token, *self.report.attempt_began(lease))
-
-    def _keep_key(self, lease: Lease) -> None:
-        if self._turn and self._sender.kind is Kind.GENERATION:
-            self._turn.session.keep_key(self._history.route[lease.tier], lease.candidate)
 
     async def _run(self, attempt: Attempt[T]) -> None:
         try:
@@ -211,14 +214,15 @@ class Call(Generic[T]):
         except Interrupted:
             history.record_out_of_time()
         except Unavailable as outage:
-            self._unavailable, now = outage, self._clock.monotonic()
+            now = self._clock.monotonic()
+            if candidate.target is self.primary:
+                self._unavailable = outage
             failure = outage.failure = self.report.without_keys(outage.failure)
             history.record_unavailable(candidate, failure, now + self._backoff(history.tier))
             self._scheduler.record_unavailable(candidate, now + self._limits.max_backoff)
             why = f"its key {candidate.key.label} is unavailable: {failure.detail}"
             self.report.skipped(candidate.target, why)
         else:
-            self.report.add_secrets(key.secrets)
             history.record_fetched(candidate, key)
 
     async def _ask(self, candidate: Candidate, source: Callable[[], object]) -> object:
@@ -236,7 +240,7 @@ class Call(Generic[T]):
     def _compactor(self) -> Compaction:
         session = self._turn.session if self._turn else None
         self._compaction = self._compaction or Compaction(
-            self._sender, session, self._options, self._history, self.report, self.stopper.run
+            self._sender, session, self._options.only, self._history, self.report, self.stopper.run
         )
         return self._compaction
 
@@ -249,7 +253,10 @@ class Call(Generic[T]):
         except Exception as error:  # The first attempt may yet answer, and sees a cancellation too.
             self.report.note("no hedge could be started: %r", error)
             return None
-        return self._begin(step) if isinstance(step, Lease) else None
+        if not isinstance(step, Lease):
+            return None
+        self.report.hedging(step, first.lease)
+        return self._begin(step)
 
     async def _drop(self, loser: Attempt[T], winner: Attempt[T] | None) -> None:
         if not loser.lease.is_returned:
@@ -359,7 +366,7 @@ class Call(Generic[T]):
         shown = shown or self._shown or (self._attempt if is_about_request else None)
         if shown and shown.failure:
             failure = shown.failure
-        elif self._unavailable and history.is_primary_unavailable:
+        elif self._unavailable:
             failure, error = self._unavailable.failure, self._unavailable.shown
         elif (failure := self._scheduler.obstacle(history, now)).caller_timeout:
             error = self._sender.error(TimeLimitExceeded, failure.detail)

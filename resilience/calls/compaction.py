@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from resilience.calls.credentials import Run
-from resilience.calls.overrides import Options, overriding
+from resilience.calls.overrides import override
 from resilience.calls.sender import Sender
 from resilience.dialects.bodies import RequestBody
 from resilience.dialects.endpoints import Kind
@@ -43,7 +43,7 @@ class Compaction:
 
     sender: Sender[Any]
     session: Session | None
-    options: Options
+    only: frozenset[str] | None
     history: History
     report: Reporter
     run: Run
@@ -79,8 +79,9 @@ class Compaction:
         is_on = self.sender.setup.config.compaction.enabled
         return outcomes.too_large(compacted=self._attempts > 0, disabled=not is_on)
 
-    async def compact(self, target: Target, overflow: Failure) -> None:
-        if not await self._shrink(target, overflow):
+    async def compact(self, target: Target) -> None:
+        assert self._overflow is not None
+        if not await self._shrink(target, self._overflow):
             self.history.record_overflow(target, may_compact=False)
 
     async def compact_ahead(self) -> None:
@@ -131,7 +132,7 @@ class Compaction:
         receipts, turn = open_receipts.set(()), current_turn.set(None)
         flag = _is_compacting.set(True)
         try:
-            with overriding(Options(only=self.options.only)):
+            with override(only=self.only):
                 return await self.run(ask)
         finally:
             _is_compacting.reset(flag)

@@ -61,16 +61,6 @@ def in_force(clients: Options, providers: Collection[str]) -> Options:
 
 
 @contextmanager
-def overriding(options: Options) -> Iterator[None]:
-    outer = _overrides.get()
-    _overrides.set((*outer, options))
-    try:
-        yield
-    finally:
-        _overrides.set(outer)
-
-
-@contextmanager
 def override(
     *,
     role: str | None = None,
@@ -80,5 +70,9 @@ def override(
     only: Iterable[str] | None = None,
 ) -> Iterator[None]:
     """Change these settings for each call that begins inside the block."""
-    with overriding(checked_options(role, deadline_ms, max_retries, priority, only)):
+    outer = _overrides.get()
+    _overrides.set((*outer, checked_options(role, deadline_ms, max_retries, priority, only)))
+    try:
         yield
+    finally:
+        _overrides.set(outer)

@@ -19,7 +19,7 @@ request, and fetching a key. Either may rule the candidate out, so the decision 
 from dataclasses import replace
 from typing import NamedTuple
 
-from resilience.failures.reasons import FailoverReason, Failure
+from resilience.failures.reasons import FailoverReason
 from resilience.policy.blame import CULPRITS, Culprit
 from resilience.policy.health import Health
 from resilience.policy.hedging import hedge_offer
@@ -59,7 +59,6 @@ class Fetch(NamedTuple):
 
 class Compact(NamedTuple):
     target: Target
-    overflow: Failure
 
 
 class GiveUp(NamedTuple):
@@ -88,8 +87,8 @@ def decide(
         order = health.rotation.order(route.first, history)
         first = next(candidate for candidate in order if candidate.target is route.primary)
         step = Offer(0, first, history.fetched.get(first, first), now)
-    elif history.to_compact and history.failure:
-        return Compact(history.to_compact, history.failure)
+    elif history.to_compact:
+        return Compact(history.to_compact)
     elif (here := offers.best(history.tier)) and here.is_sound:
         step = here
     else:
@@ -97,10 +96,8 @@ def decide(
     if isinstance(step, GiveUp):
         return step
     candidate = step.candidate if isinstance(step, Offer) else step.offer.candidate
-    target = candidate.target
-    is_as_written = target is route.primary and not target.is_substitute
-    if not ((is_as_written and history.as_written) or target in history.prepared):
-        return Prepare(target)
+    if candidate.target not in history.prepared:
+        return Prepare(candidate.target)
     if candidate.key.source and isinstance(step, Offer) and candidate is not history.just_fetched:
         return Fetch(candidate)
     return step

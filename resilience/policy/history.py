@@ -25,8 +25,8 @@ class History:
     """Most calls end at their first attempt, so every empty collection is shared until written."""
 
     _session = ""
-    attempts: tuple[Candidate, ...] = ()
-    tier = 0  # The index of the latest attempt's tier.
+    attempts: tuple[Lease, ...] = ()
+    tier = 0  # Where the call is. A hedge moves it only by winning.
     failure: Failure | None = None  # The latest.
     hopeless: str | None = None  # Why nothing more may be sent.
     unsafe_because: str | None = None  # Why, if it is that the request may have been processed.
@@ -35,12 +35,10 @@ class History:
     deadline = inf  # The earliest of them.
     is_out_of_time = is_resumed = False
     to_compact: Target | None = None  # The target at which it has just overflowed.
-    as_written = True  # The caller's request can go to the primary as it is.
 
-    prepared: frozenset[Target] = frozenset()  # Their requests are made, beside the primary's.
+    prepared: set[Target]  # Their requests are ready to be sent.
     skipped: Mapping[Target, str] = {}  # They can't take the request, for these reasons.
     ruled_out: frozenset[Target | Candidate] = frozenset()  # No wait would help them.
-    failed: frozenset[Target] = frozenset()  # They themselves have failed, not just their keys.
     costly: frozenset[Target] = frozenset()  # A failure there may have been billed.
 
     fetched: Mapping[Candidate, Candidate] = {}  # With the values that their sources gave.
@@ -49,9 +47,9 @@ class History:
     unavailable: frozenset[Candidate] = frozenset()
     sites_with_bad_keys: frozenset[str] = frozenset()
 
+    # A target's own failure is filed under the target, and a key's under its candidate.
+    failed: Mapping[Target | Candidate, float] = {}  # When each may be tried again.
     owes_wait: frozenset[Target | Candidate] = frozenset()  # They failed since the last retry.
-    not_before: Mapping[Target | Candidate, float] = {}
-    retries = 0
     retries_on: Mapping[int, int] = {}  # By tier.
     waited_on: Mapping[int, float] = {}
     waiting_since: float | None = None
@@ -67,6 +65,8 @@ class History:
         self.has_affinity = route.affinity is not None and self.size >= SMALLEST_CACHED
         self.kept_keys = route.kept_keys  # The key to keep to, at each provider.
         self._body = body
+        # The caller's own request needs no preparing.
+        self.prepared = set() if route.primary.is_substitute else {route.primary}
         if limits.deadlines:
             self.deadlines = {name: now + seconds for name, seconds in limits.deadlines.items()}
             self.deadline = min(self.deadlines.values())
@@ -94,11 +94,15 @@ class History:
         return candidate.key.source is not None and candidate not in self.refreshed
 
     def is_resend(self, candidate: Candidate) -> bool:
-        return candidate.target in self.failed or candidate in self.not_before
+        return candidate.target in self.failed or candidate in self.failed
 
     @property
-    def is_primary_unavailable(self) -> bool:
-        return any(candidate.target is self.route.primary for candidate in self.unavailable)
+    def latest_target(self) -> Target:
+        return self.attempts[-1].target if self.attempts else self.route.primary
+
+    @property
+    def retries(self) -> int:
+        return sum(self.retries_on.values())
 
     @property
     def deadline_name(self) -> str:
@@ -109,14 +113,14 @@ class History:
         if why_not:
             self.skipped = {**self.skipped, target: why_not}
         else:
-            self.prepared |= {target}
+            self.prepared.add(target)
 
     def record_fetched(self, candidate: Candidate, key: Key) -> None:
         self.fetched = {**self.fetched, candidate: candidate.with_value(key)}
         self.just_fetched = candidate
 
     def record_attempt(self, lease: Lease) -> None:
-        self.attempts += (lease.candidate,)
+        self.attempts += (lease,)
         self.waiting_since, self.is_queued, self.just_fetched = None, False, None
         if not lease.is_hedge:
             self.tier = lease.tier
@@ -131,7 +135,6 @@ class History:
         candidate, target, recovery = lease.candidate, lease.target, blame.recovery
         self.failure, self.failed_at = failure, now
         if recovery is Recovery.BACK_OFF:
-            self.failed |= {target}
             self._owe_wait(target, now + blame.wait)
             # An answer that had begun, such as a long download, was not slow to fail.
             is_slow = now - lease.sent_at > _SLOW_FAILURE and (lease.is_stream or not lease.latency)
@@ -152,13 +155,13 @@ class History:
             self.ruled_out |= {target}
         if recovery is Recovery.STOP:
             own_key = blame.culprit in KEY_CULPRITS
-            self.stop("the request's own key was refused" if own_key else _NO_CURE)
+            self._stop("the request's own key was refused" if own_key else _NO_CURE)
         if unsafe_because and not self.hopeless:
             self.hopeless = self.unsafe_because = unsafe_because
 
     def _owe_wait(self, culprit: Target | Candidate, until: float) -> None:
         self.owes_wait |= {culprit}
-        self.not_before = {**self.not_before, culprit: until}
+        self.failed = {**self.failed, culprit: until}
 
     def record_unavailable(self, candidate: Candidate, failure: Failure, until: float) -> None:
         """The key's source failed, so nothing was sent."""
@@ -168,13 +171,12 @@ class History:
 
     def record_overflow(self, target: Target, may_compact: bool) -> None:
         self.to_compact = target if may_compact else None
-        self.prepared = frozenset()  # Their context windows have to be looked at again.
+        self.prepared &= {self.route.primary}  # The others' context windows are looked at again.
         if not may_compact:
             self.ruled_out |= {target}
 
     def record_new_body(self) -> None:
-        self.to_compact, self.prepared, self.skipped = None, frozenset(), {}
-        self.as_written = False
+        self.to_compact, self.prepared, self.skipped = None, set(), {}
 
     def record_resumed(self) -> None:
         """From now on, the call asks for the rest of a broken answer."""
@@ -184,7 +186,10 @@ class History:
 
     def record_out_of_time(self) -> None:
         self.is_out_of_time = True
-        self.stop(f"{self.deadline_name} has passed")
+        self._stop(f"{self.deadline_name} has passed")
+
+    def _stop(self, why: str) -> None:
+        self.hopeless = self.hopeless or why
 
     def record_wait(self, tier: int, is_retry: bool, is_queued: bool, now: float) -> None:
         self.is_queued = is_queued
@@ -192,12 +197,8 @@ class History:
         if self.waiting_since is None:
             self.waiting_since = now
         if is_retry:
-            self.retries += 1
             self.owes_wait = frozenset()
             self.retries_on = {**self.retries_on, tier: self.retries_on.get(tier, 0) + 1}
 
     def record_waited(self, tier: int, seconds: float) -> None:
         self.waited_on = {**self.waited_on, tier: self.waited_on.get(tier, 0.0) + seconds}
-
-    def stop(self, why: str) -> None:
-        self.hopeless = self.hopeless or why

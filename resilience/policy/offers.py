@@ -100,7 +100,7 @@ class Offers:
         if history.limits.retry_budget is not None and self._is_over_budget(candidate):
             offer.obstacle = Obstacle.DEAD_END
             return offer
-        held_until = history.not_before.get(candidate, now)
+        held_until = history.failed.get(candidate, now)
         # A queue that runs out of time must not be emptied onto the provider all at once.
         if history.is_queued or not self.last_resort:
             is_queued = fetched.queue in health.queues
@@ -140,7 +140,7 @@ class Offers:
         """Count in what holds for all of the target's keys."""
         history, health, now, target = self.history, self.health, self.now, offer.candidate.target
         if target in history.failed:
-            not_before, owes_wait = history.not_before[target], target in history.owes_wait
+            not_before, owes_wait = history.failed[target], target in history.owes_wait
             is_longest = not_before >= offer.ready_at or offer.obstacle is None
             if is_longest and (owes_wait or not_before > now + SOON):
                 offer.ready_at, offer.obstacle = max(not_before, now), Obstacle.BACKOFF

@@ -104,12 +104,11 @@ class Router:
     def _first_tier(
         self, provider: Provider, model: str | None, path: str, kind: Kind, own: Key | None
     ) -> tuple[Target, Tier]:
-        primary = Target(provider, model, (own,) if own else provider.keys, path=path)
         members = self._members(provider.name, model, kind)
-        if members is None:
+        named = next((m for m in members if m.target == (provider.name, model)), None)
+        primary = Target(provider, model, (own,) if own else provider.keys, None, path, named)
+        if named is None:
             return primary, Tier([primary])
-        named = next(member for member in members if member.target == (provider.name, model))
-        primary = Target(provider, model, primary.keys, None, path, named)
         others = partial(self._target, primary, ChainEntry.model_construct())
         return primary, Tier(primary if m is named else others(*m.target, m) for m in members)
 
@@ -125,9 +124,9 @@ class Router:
             tiers.setdefault((tier.id, repr(entry.set), entry.drop), tier)
         return list(tiers.values())[1:]
 
-    def _members(self, name: str, model: str | None, kind: Kind) -> Sequence[PoolMember] | None:
+    def _members(self, name: str, model: str | None, kind: Kind) -> Sequence[PoolMember]:
         is_portable = kind in (Kind.GENERATION, Kind.MODEL_BOUND)
-        return self._pools.get((name, model or "")) if is_portable else None
+        return self._pools.get((name, model or ""), ()) if is_portable else ()
 
     def _target(
         self,

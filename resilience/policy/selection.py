@@ -54,9 +54,9 @@ class Rotation:
 
 
 def _kept(tier: Tier, history: History) -> Candidate | None:
-    for candidate in reversed(history.attempts):
-        if candidate in tier.candidates and candidate.weight:
-            return candidate
+    for attempt in reversed(history.attempts):
+        if attempt.candidate in tier.candidates and attempt.candidate.weight:
+            return attempt.candidate
     for place, key in reversed(tuple(history.kept_keys.items())):
         for candidate in tier.candidates:
             is_there = place in (candidate.target.name, candidate.target.scope.site)

@@ -36,7 +36,6 @@ _CHANGES = {
 
 class Reporter:
     resends = 0  # Those announced. A call may still give up on waking.
-    _fetched_secrets: tuple[str, ...] = ()
     _unannounced: Failure | None = None  # A failure whose re-send is not yet announced.
     _delay = 0.0
     _level = logging.WARNING
@@ -55,10 +54,7 @@ class Reporter:
     def secrets(self) -> tuple[str, ...]:
         """Every key that a provider's text might quote."""
         sent = (secret for attempt in self._history.attempts for secret in attempt.key.secrets)
-        return (*self._secrets(), *self._fetched_secrets, *sent)
-
-    def add_secrets(self, secrets: tuple[str, ...]) -> None:
-        self._fetched_secrets += secrets
+        return (*self._secrets(), *sent)
 
     def without_keys(self, failure: Failure) -> Failure:
         return replace(failure, detail=redact(failure.detail, self.secrets()))
@@ -109,35 +105,29 @@ class Reporter:
         if telemetry := self._audience.telemetry:
             telemetry.waited(target, seconds)
 
-    def announce(self, lease: Lease, find_obstacle: Callable[[], Failure]) -> None:
-        """Say what is different about an attempt that is not simply the call's first."""
-        history, target = self._history, lease.target
-        if lease.is_hedge:
-            slow = next(one.target for one in reversed(self.record.attempts) if not one.hedge)
-            self.emit(events.HedgeStarted, target, slow, lease.key.label)
-            self.note("%s is slow; hedging on %s", slow, target.name, level=logging.INFO)
-            return
-        at_once = self._resending(target, 0.0)
-        if lease.tier != history.tier:
-            self._moved(lease, history.failure or find_obstacle())
-        elif history.failure and history.attempts:
-            cause, labels = (
-                _cause(history.failure),
-                (self.record.attempts[-1].credential, lease.key.label),
-            )
-            previous = history.attempts[-1].target
-            if previous is not target:
-                self._step("%s: %s; moving to %s in its pool", previous.name, cause, target.name)
-            elif labels[0] != labels[1]:
-                self._step("%s: %s; rotating from key %s to %s", target.name, cause, *labels)
-            elif at_once:
-                self._step("%s: %s; sending again", target.name, cause)
-            if labels[0] != labels[1]:
-                self.emit(events.CredentialRotated, target, *labels, history.failure.reason)
+    def hedging(self, hedge: Lease, first: Lease) -> None:
+        slow, target = first.target.name, hedge.target
+        self.emit(events.HedgeStarted, target, slow, hedge.key.label)
+        self.note("%s is slow; hedging on %s", slow, target.name, level=logging.INFO)
 
-    def _moved(self, lease: Lease, failure: Failure) -> None:
+    def sending_again(self, lease: Lease, previous: Lease, failure: Failure) -> None:
+        """The call stays in its tier."""
+        target, cause = lease.target, _cause(failure)
+        old_key, new_key = previous.key.label, lease.key.label
+        at_once = self._resending(target, 0.0)
+        if previous.target is not target:
+            self._step("%s: %s; moving to %s in its pool", previous.target.name, cause, target.name)
+        elif old_key != new_key:
+            self._step("%s: %s; rotating from key %s to %s", target.name, cause, old_key, new_key)
+        elif at_once:
+            self._step("%s: %s; sending again", target.name, cause)
+        if old_key != new_key:
+            self.emit(events.CredentialRotated, target, old_key, new_key, failure.reason)
+
+    def changing_tier(self, lease: Lease, failure: Failure) -> None:
         history, target, reason = self._history, lease.target, failure.reason
-        previous = history.attempts[-1].target if history.attempts else history.route.primary
+        self._resending(target, 0.0)
+        previous = history.latest_target
         self._meet_incident(previous, reason)
         self._report_skipped(lease.tier)
         if not lease.tier:
@@ -210,8 +200,6 @@ class Reporter:
             self.health_changed(lease)
         if lease.tier:
             self.emit(events.RetryFallbackSucceeded, target, self._history.route.role or "default")
-        if self.resends:
-            self.emit(events.AutoRetryEnd, target, True, self.resends, None)
         self._ended(
             target, outcomes.TRUNCATED if progress and progress.truncated else outcomes.COMPLETED
         )
@@ -238,23 +226,19 @@ class Reporter:
                 printable(failure.detail),
                 extra={"call_id": call_id, "error_id": error_id},
             )
-        self._failed_for_good(target, outcome, f"{_cause(failure)}: {step.why}", step.over_cap)
+        self._ended(target, outcome, f"{_cause(failure)}: {step.why}", step.over_cap)
 
     def abandoned(self, outcome: Outcome) -> None:
-        attempts = self._history.attempts
-        target = attempts[-1].target if attempts else self._history.route.primary
-        self._failed_for_good(target, outcome, str(outcome.reason), over_cap=False)
+        self._ended(self._history.latest_target, outcome, str(outcome.reason))
 
-    def _failed_for_good(self, target: Target, outcome: Outcome, why: str, over_cap: bool) -> None:
-        self.record.outcome = outcome
-        if self.resends or over_cap:
-            resent = max(len(self.record.attempts) - 1, 0)
-            self.emit(events.AutoRetryEnd, target, False, resent, why)
-        self._ended(target, outcome)
-
-    def _ended(self, target: Target, outcome: Outcome) -> None:
+    def _ended(
+        self, target: Target, outcome: Outcome, error: str | None = None, over_cap: bool = False
+    ) -> None:
         record = self.record
         record.outcome = outcome
+        if self.resends or over_cap:
+            resent = max(len(record.attempts) - 1, 0) if error else self.resends
+            self.emit(events.AutoRetryEnd, target, not error, resent, error)
         if "call_ended" in self._audience.wanted:
             duration = round((time.monotonic() - record.began) * 1000)
             fields = outcome, record.served_by, len(record.attempts), duration, record.usage

@@ -100,6 +100,16 @@ def test_a_source_that_stays_down_gives_its_own_error(chat, fake):
     assert "token service" in f"{raised.value} {raised.value.__cause__}" and not fake.requests
 
 
+def test_the_primarys_source_gives_the_error_when_a_fallbacks_is_down_too(chat):
+    def spare_down():
+        raise ConnectionError("the spare's vault is down")
+
+    providers = {"openai": {"credentials": down}, "spare": {"credentials": spare_down}}
+    with pytest.raises((ConnectionError, openai.APIConnectionError)) as raised:
+        chat(providers=providers, chain=["spare/m"], max_retries=0).ask()
+    assert "token service" in f"{raised.value} {raised.value.__cause__}"
+
+
 def test_a_bug_in_a_callable_is_not_hidden_by_a_sibling(chat, fake):
     with pytest.raises((ZeroDivisionError, openai.APIConnectionError)):
         chat(providers={"openai": {"credentials": [lambda: 1 / 0, KEYS[1]]}}).ask()

@@ -215,6 +215,16 @@ def test_a_hedge_that_overflows_is_not_sent_again(make, fake):
     assert sum(request.provider == "spare" for request in fake.requests) <= 1
 
 
+@in_one_runtime
+def test_the_compactor_is_told_of_a_hedges_overflow_and_not_of_a_later_failure(make, fake):
+    told, sent = [], threading.Event()
+    caller = make(chain=CHAIN, hedging=SOON, compactor=lambda _, failure: told.append(failure))
+    fake.script(after(sent, Error(503, delay=0.2)), provider="openai")
+    fake.always(setting(sent, Error(400, "prompt is too long")), provider="spare")
+    assert caller.ask() == HELLO
+    assert [failure.reason for failure in told] == ["context_overflow"]
+
+
 def test_an_answer_does_not_wait_for_a_hedges_key(make, fake):
     asked, done, fetched = threading.Event(), threading.Event(), []
 

@@ -18,6 +18,8 @@ from resilience.policy.history import History
 from resilience.policy.leases import Lease
 from resilience.policy.offers import Obstacle, Offer
 from resilience.policy.providers import Provider
+from resilience.policy.queues import Waiter
+from resilience.runtime.signals import Signal
 from resilience.testing import Error, FakeClock
 from tests.support import HELLO
 
@@ -116,7 +118,7 @@ def test_a_source_is_not_asked_by_the_decision():
 def test_an_overflow_is_compacted_before_the_chain():
     scene = Scene(chain=["b/m"]).fail(R.CONTEXT_OVERFLOW)
     scene.history.record_overflow(scene.history.route.primary, may_compact=True)
-    assert scene.decide() == Compact(scene.history.route.primary, Failure(R.CONTEXT_OVERFLOW))
+    assert scene.decide() == Compact(scene.history.route.primary)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,19 @@ def test_a_targets_stated_wait_binds_others_once_a_second_request_confirms_it():
     assert isinstance(scene.new_call().decide(), GiveUp)
     assert isinstance(scene.new_call(b'{"n": 2}').decide(), Offer)
     assert isinstance(scene.fail(R.OVERLOADED, 900).new_call(b'{"n": 3}').decide(), GiveUp)
+
+
+def test_early_probes_start_afresh_after_another_process_has_closed_the_circuit():
+    scene = Scene()
+    for _ in range(25):  # Five open the circuit, and twenty use up the early probes.
+        scene.new_call().fail(R.SERVER_ERROR)
+    scope, circuits = scene.history.route.primary.circuit, scene.scheduler.health.circuits
+    scene.engine.state.remove_circuit(scope)
+    scene.scheduler.succeed(scene.scheduler.schedule(scene.new_call().history, None, None, 0, 0), 0)
+    for _ in range(5):
+        scene.new_call().fail(R.SERVER_ERROR)
+    circuits.start_waiting(Waiter(scene.history.arrival, None, Signal()), scope, is_untried=False)
+    assert isinstance(scene.new_call().decide(), Offer)
 
 
 # These are worked out when first read, from values that never change.
