@@ -35,7 +35,6 @@ _PATIENCE_WITH_ONE_KEY = 10.0
 # Calls that wait for one block are spread over a tenth of the wait, so that they do not collide.
 _SPREAD, _MOST_SPREAD = 0.1, 1.0
 _ASK_SOURCE_EVERY = 1.0  # A blocked key may be replaced, and its successor should be used soon.
-_OVERSHOOT = 0.02  # Sleeps end this much late, which must not cost a lone caller its last retry.
 
 
 class Wait(NamedTuple):
@@ -207,7 +206,6 @@ class _Choice(NamedTuple):
         room = min(self.limits.total_backoff() - waited, self.limits.cap)
         if circuit.probing and room > SOON:
             return self._affordable(Wait(offer, min(seconds, room), for_others=True), 0.0)
-        room = min(room + waited * _OVERSHOOT, self.limits.cap)
         if not circuit.probing and seconds <= room + SOON:
             return self._affordable(Wait(offer, seconds), seconds)
         return GiveUp("the target's circuit is open")

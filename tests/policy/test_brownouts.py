@@ -138,6 +138,24 @@ def test_one_tenants_failures_degrade_the_target_for_it_alone(clock):
     assert [route_of(one) for one in traffic.calls(2, 0, ["good"])] == [["main", "main"], ["main"]]
 
 
+def test_a_second_tenants_failures_do_not_send_the_first_back(clock):
+    traffic = Traffic(clock)
+    degrade(traffic, ("first", "good"), bad=("first",))
+    statuses = cycle([503, 200, 200])
+    traffic.status = lambda key: next(statuses)
+    assert route_of(traffic.calls(60, 0, ["second"])[-1]) == ["spare"]
+    assert route_of(traffic.call("first")) == ["spare"]
+
+
+def test_an_outage_leaves_the_target_in_full_use_once_it_is_over(clock):
+    traffic = Traffic(clock)
+    traffic.status = lambda key: 503
+    traffic.calls(40, 8)
+    traffic.status = lambda key: 200
+    traffic.call()
+    assert {target.state for target in traffic.policy.status().targets} == {"healthy"}
+
+
 def test_the_failures_of_many_tenants_degrade_it_for_all(clock):
     traffic, statuses = Traffic(clock), cycle([503, 200, 200])
     traffic.status = lambda key: next(statuses)

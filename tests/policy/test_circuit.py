@@ -76,6 +76,15 @@ def test_a_lone_caller_sees_plain_backoff_under_an_open_circuit(chat, fake, cloc
     assert caller.ask() == HELLO and clock.sleeps == [0.5, 1, 2] * 7
 
 
+def test_a_lone_caller_keeps_every_retry_though_its_sleeps_end_late(chat, fake, clock, monkeypatch):
+    sleep = clock.sleep
+    monkeypatch.setattr(clock, "sleep", lambda seconds, wake: sleep(seconds * 1.01, wake))
+    fake.always(Error(500))
+    with pytest.raises(openai.InternalServerError):
+        chat(circuit={"failures": 1}).ask()
+    assert len(fake.requests) == 11
+
+
 def test_a_probes_stream_lets_the_others_in(chat, fake, clock):
     caller = chat(chain=["spare/m"], retries_before_fallback=0, circuit={"failures": 1})
     fake.script(Error(500), Reply(fault="stall", after=1), provider="openai")

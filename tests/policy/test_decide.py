@@ -151,6 +151,28 @@ def test_a_targets_stated_wait_binds_others_once_a_second_request_confirms_it():
     assert isinstance(scene.fail(R.OVERLOADED, 900).new_call(b'{"n": 3}').decide(), GiveUp)
 
 
+def test_more_keys_are_no_reason_to_wait_for_a_blocked_target():
+    scene = Scene(["k1", "k2"], ["b/m"])
+    for body in (b"1", b"2"):
+        scene.new_call(body).history.record_prepared(scene.history.route[1].targets[0], "skipped")
+        scene.fail(R.OVERLOADED, 60)
+    assert scene.new_call().decide() == Prepare(scene.history.route[1].targets[0])
+
+
+def test_a_fallbacks_long_wait_is_not_sat_out_while_the_primary_only_backs_off():
+    scene = Scene(chain=["b/m"], retries_before_fallback=1)
+    step = scene.fail(R.OVERLOADED).fail(R.OVERLOADED).fail(R.OVERLOADED, 200).decide()
+    assert step.offer.tier == 0 and step.seconds <= 1
+
+
+def test_a_key_that_is_back_from_a_block_does_not_take_two_calls_in_a_row():
+    scene = Scene(["k1", "k2"]).fail(R.RATE_LIMIT, 5)
+    keys = []
+    for now in (0, 0, 0, 6, 6, 6):
+        keys.append(scene.scheduler.schedule(scene.new_call().history, None, None, now, 0).key)
+    assert [key.secret for key in keys[3:]] == ["k1", "k2", "k1"]
+
+
 def test_early_probes_start_afresh_after_another_process_has_closed_the_circuit():
     scene = Scene()
     for _ in range(25):  # Five open the circuit, and twenty use up the early probes.
