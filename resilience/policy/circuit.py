@@ -87,7 +87,7 @@ class Circuits:
         return circuit if circuit and circuit.until > now else None
 
     def for_last_resort(
-        self, circuit: Circuit, candidate: Candidate, history: History, now: float
+        self, circuit: Circuit, candidate: Candidate, history: History
     ) -> Circuit | None:
         """An open circuit as it binds a call that has nowhere else to go."""
         scope, arrival = candidate.target.circuit, history.arrival

@@ -147,7 +147,7 @@ class Offers:
             offer.is_retry |= owes_wait
         circuit, queue = health.circuits.get(target.circuit, now), offer.fetched.queue
         if circuit and self.last_resort:
-            circuit = health.circuits.for_last_resort(circuit, offer.fetched, history, now)
+            circuit = health.circuits.for_last_resort(circuit, offer.fetched, history)
         if circuit and circuit.probe_at > offer.ready_at + SOON:
             offer.ready_at, offer.obstacle = circuit.probe_at, Obstacle.CIRCUIT
             offer.record, offer.is_retry = circuit, bool(history.owes_wait)
