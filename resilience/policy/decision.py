@@ -19,7 +19,7 @@ request, and fetching a key. Either may rule the candidate out, so the decision 
 from dataclasses import replace
 from typing import NamedTuple
 
-from resilience.failures.reasons import FailoverReason, Failure
+from resilience.failures.reasons import FailoverReason
 from resilience.policy.blame import CULPRITS, Culprit
 from resilience.policy.health import Health
 from resilience.policy.hedging import hedge_offer
@@ -35,7 +35,6 @@ _PATIENCE_WITH_ONE_KEY = 10.0
 # Calls that wait for one block are spread over a tenth of the wait, so that they do not collide.
 _SPREAD, _MOST_SPREAD = 0.1, 1.0
 _ASK_SOURCE_EVERY = 1.0  # A blocked key may be replaced, and its successor should be used soon.
-_OVERSHOOT = 0.02  # Sleeps end this much late, which must not cost a lone caller its last retry.
 
 
 class Wait(NamedTuple):
@@ -59,7 +58,6 @@ class Fetch(NamedTuple):
 
 class Compact(NamedTuple):
     target: Target
-    overflow: Failure
 
 
 class GiveUp(NamedTuple):
@@ -88,8 +86,8 @@ def decide(
         order = health.rotation.order(route.first, history)
         first = next(candidate for candidate in order if candidate.target is route.primary)
         step = Offer(0, first, history.fetched.get(first, first), now)
-    elif history.to_compact and history.failure:
-        return Compact(history.to_compact, history.failure)
+    elif history.to_compact:
+        return Compact(history.to_compact)
     elif (here := offers.best(history.tier)) and here.is_sound:
         step = here
     else:
@@ -97,10 +95,8 @@ def decide(
     if isinstance(step, GiveUp):
         return step
     candidate = step.candidate if isinstance(step, Offer) else step.offer.candidate
-    target = candidate.target
-    is_as_written = target is route.primary and not target.is_substitute
-    if not ((is_as_written and history.as_written) or target in history.prepared):
-        return Prepare(target)
+    if candidate.target not in history.prepared:
+        return Prepare(candidate.target)
     if candidate.key.source and isinstance(step, Offer) and candidate is not history.just_fetched:
         return Fetch(candidate)
     return step
@@ -210,7 +206,6 @@ class _Choice(NamedTuple):
         room = min(self.limits.total_backoff() - waited, self.limits.cap)
         if circuit.probing and room > SOON:
             return self._affordable(Wait(offer, min(seconds, room), for_others=True), 0.0)
-        room = min(room + waited * _OVERSHOOT, self.limits.cap)
         if not circuit.probing and seconds <= room + SOON:
             return self._affordable(Wait(offer, seconds), seconds)
         return GiveUp("the target's circuit is open")

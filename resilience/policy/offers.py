@@ -100,7 +100,7 @@ class Offers:
         if history.limits.retry_budget is not None and self._is_over_budget(candidate):
             offer.obstacle = Obstacle.DEAD_END
             return offer
-        held_until = history.not_before.get(candidate, now)
+        held_until = history.failed.get(candidate, now)
         # A queue that runs out of time must not be emptied onto the provider all at once.
         if history.is_queued or not self.last_resort:
             is_queued = fetched.queue in health.queues
@@ -140,14 +140,14 @@ class Offers:
         """Count in what holds for all of the target's keys."""
         history, health, now, target = self.history, self.health, self.now, offer.candidate.target
         if target in history.failed:
-            not_before, owes_wait = history.not_before[target], target in history.owes_wait
+            not_before, owes_wait = history.failed[target], target in history.owes_wait
             is_longest = not_before >= offer.ready_at or offer.obstacle is None
             if is_longest and (owes_wait or not_before > now + SOON):
                 offer.ready_at, offer.obstacle = max(not_before, now), Obstacle.BACKOFF
             offer.is_retry |= owes_wait
         circuit, queue = health.circuits.get(target.circuit, now), offer.fetched.queue
         if circuit and self.last_resort:
-            circuit = health.circuits.for_last_resort(circuit, offer.fetched, history, now)
+            circuit = health.circuits.for_last_resort(circuit, offer.fetched, history)
         if circuit and circuit.probe_at > offer.ready_at + SOON:
             offer.ready_at, offer.obstacle = circuit.probe_at, Obstacle.CIRCUIT
             offer.record, offer.is_retry = circuit, bool(history.owes_wait)
