@@ -81,9 +81,20 @@ class Router:
     def pinned(self, route: Route, key: Key, kind: Kind) -> Route:
         """The route with one key in place of its first tier."""
         named, role = route.primary, route.role
-        primary = Target(named.provider, named.model, (key,), path=named.path)
+        primary = Target(named.provider, named.model, (named.key_like(key),), path=named.path)
         tier = Tier([primary])
         return Route(primary, tier, role, partial(self._fallbacks, primary, tier, kind, role))
+
+    def to_issuer(self, route: Route, issuer: Target, key: Key) -> Route | None:
+        """The route to the fallback that gave out an id, unless a reload has taken it away."""
+        name, site = issuer.provider.name, issuer.provider.site
+        if name not in self._providers.by_name:
+            return None
+        now = self._target(route.primary, issuer.options, name, issuer.model)
+        if now.provider.site != site or not now.keys:
+            return None
+        fallback = Target(now.provider, now.model, (now.key_like(key),), now.options)
+        return Route(fallback, Tier([fallback]), route.role)
 
     def description_of(self, target: Target) -> ChainEntry:
         """A primary has no entry of its own, but a chain may describe the same model."""

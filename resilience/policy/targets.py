@@ -44,6 +44,10 @@ class Target:
     def __repr__(self) -> str:
         return f"Target({self.name})"
 
+    def key_like(self, key: Key) -> Key:
+        """Its key with the same id, which a reload may have relabelled, or else its first."""
+        return next((own for own in self.keys if own.id == key.id), self.keys[0])
+
 
 class Scopes(NamedTuple):
     """Every scope whose block keeps one key from one target."""

@@ -14,7 +14,7 @@ from resilience.policy.history import SMALLEST_CACHED
 from resilience.policy.keys import Key, own_key
 from resilience.policy.providers import Provider, Providers
 from resilience.policy.routes import Route
-from resilience.policy.targets import Target, Tier
+from resilience.policy.targets import Target
 from resilience.runtime.recent import cached
 from resilience.transport.keys import own_identity
 from resilience.transport.libraries import Library
@@ -125,8 +125,6 @@ def find_route(
             route.kept_keys = {site: key.id}
         sealed_by = frozenset((target.provider.site, key.account) for target, key in known)
         return request._replace(sealed_by=sealed_by), route
-    if binding and issuer.is_substitute and site != provider.site:
-        fallback = Target(issuer.provider, issuer.model, (key,), issuer.options)
-        return request, Route(fallback, Tier([fallback]), role)
-    key = key if key in primary.keys else primary.keys[0]
-    return request, setup.router.pinned(route, key, endpoint.kind)
+    is_fallback = binding and issuer.is_substitute and site != provider.site
+    to_issuer = setup.router.to_issuer(route, issuer, key) if is_fallback else None
+    return request, to_issuer or setup.router.pinned(route, key, endpoint.kind)

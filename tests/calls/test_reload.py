@@ -127,3 +127,31 @@ def test_a_shared_policy_is_found_by_its_new_config(fake, config):
         assert key_sent_by(earlier) == KEYS[1]
         assert key_sent_by(resilience.wrap(bare, old)) == KEYS[0]
         assert _shared.for_config(config(KEYS[1])) is policy
+
+
+@pytest.mark.parametrize("keys", [["new-key", *KEYS], KEYS[::-1]])
+def test_a_stored_response_still_goes_to_the_key_that_made_it(chat, fake, config, keys):
+    caller = chat(keys=2)
+    create = caller.client.responses.create
+    answers = [create(model="m", input="Hi") for _ in KEYS]
+    caller.policy.reload(config(*keys))
+    for answer in answers:
+        create(model="m", input="More", previous_response_id=answer.id)
+    assert [request.key for request in fake.requests] == KEYS * 2
+
+
+def test_a_fallbacks_stored_response_follows_the_new_config(chat, fake):
+    def with_spare(**spare):
+        spare |= {"base_url": "http://127.0.0.1/v1", "api": "openai-responses"}
+        chains = {"fallback_chains": {"default": ["spare/big"]}}
+        return fake.stand_in({"providers": {"openai": {}, "spare": spare}, "retry": chains})
+
+    caller = chat()
+    caller.policy.reload(with_spare(credentials="old-key"))
+    fake.script(LONG_429)
+    answer = caller.client.responses.create(model="m", input="Hi")
+    caller.policy.reset()
+    for config in (with_spare(credentials="new-key"), fake.stand_in()):
+        caller.policy.reload(config)
+        caller.client.responses.create(model="m", input="More", previous_response_id=answer.id)
+    assert [request.key for request in fake.requests[1:]] == ["old-key", "new-key", "own-secret"]
