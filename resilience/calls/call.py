@@ -10,7 +10,7 @@ from functools import partial
 from random import random
 from typing import Generic, TypeVar
 
-from resilience.calls.attempt import ATTEMPT_TIMEOUT, FIRST_OUTPUT_TIMEOUT, LOST, Attempt
+from resilience.calls.attempt import FIRST_OUTPUT_TIMEOUT, HALF_THE_TIME, LOST, Attempt
 from resilience.calls.compaction import Compaction
 from resilience.calls.credentials import Unavailable, fetch_key, forget_refused
 from resilience.calls.overrides import Options
@@ -146,10 +146,10 @@ class Call(Generic[T]):
         if self._turn:
             self._keep_key(lease)
         attempt = self._attempt = self._begin(lease)
-        may_hedge = self._limits.may_hedge and self._sender.is_safe_to_hedge()
-        if may_hedge and (delays := self._scheduler.hedge_delays(history, lease)):
-            race = Race(self._driver, attempt, self._open_hedge, self._run, self._drop)
-            attempt = self._attempt = await race.run(delays)
+        if self._limits.may_hedge and self._sender.is_safe_to_hedge():
+            delays = partial(self._scheduler.hedge_delays, history)
+            race = Race(self._driver, attempt, delays, self._open_hedge, self._run, self._drop)
+            attempt = self._attempt = await race.run()
             if attempt.lease.is_hedge:
                 history.record_hedge_won(attempt.lease)
                 self._keep_key(attempt.lease)
@@ -227,13 +227,15 @@ class Call(Generic[T]):
 
     async def _ask(self, candidate: Candidate, source: Callable[[], object]) -> object:
         """A source that hangs is as unavailable as one that fails."""
-        token = self.stopper.new_token(candidate.target)
+        history, token = self._history, self.stopper.new_token(candidate.target)
+        if history.deadlines and history.has_other_than(candidate):
+            token.cancel_after((history.deadline - self._clock.monotonic()) / 2, HALF_THE_TIME)
         try:
             return await self.stopper.run(source, token)
         except Interrupted:
-            if token.reason != ATTEMPT_TIMEOUT:
+            if token.reason in history.deadlines:
                 raise
-        detail = f"timed out: its key's source took longer than {ATTEMPT_TIMEOUT}"
+        detail = f"timed out: its key's source took longer than {token.reason}"
         failure = Failure(FailoverReason.TIMEOUT, detail=detail)
         raise Unavailable(failure, self._sender.error(TimeLimitExceeded, detail))
 
@@ -307,7 +309,7 @@ class Call(Generic[T]):
                 is_answer=attempt.is_deliverable,
             )
         forget_refused(lease, failure)
-        if blame.recovery is Recovery.SHRINK:
+        if blame.recovery is Recovery.SHRINK and not history.is_ahead(lease):
             failure = self._compactor().note_overflow(lease.target, failure)
         was_rejected = is_mended and 400 <= (failure.status or 0) < 500
         can_replay = was_rejected and self._sender.body.is_whole
@@ -317,7 +319,7 @@ class Call(Generic[T]):
             history.record_failure(lease, failure, blame, unsafe, now)
             if lease.tier == 0 or attempt.is_deliverable:
                 self._shown = max(attempt, self._shown or attempt, key=self._worth_showing)
-        attempt.failure = failure
+        attempt.failure, attempt.is_final = failure, blame.recovery is Recovery.STOP
         attempt.end(now)
         self.report.failed(lease, failure, attempt.record)
 

@@ -3,7 +3,8 @@
 The first attempt runs where the call does, so a call that is not slow pays for one timer and no
 more. At each delay, the timer starts a task or a worker with a hedge, which is replaced if it
 fails. Winning cancels the others' tokens, which closes their connections. The race ends when every
-attempt has stopped, so a hedge may outlive a first attempt that has failed.
+attempt has stopped, so a hedge may outlive a first attempt that has failed. It is then hedged in
+its turn. But if the first attempt's failure forbids a fallback, the hedges are cancelled.
 """
 
 import threading
@@ -12,6 +13,7 @@ from math import inf
 from typing import Generic, TypeVar
 
 from resilience.calls.attempt import LOST, Attempt
+from resilience.policy.leases import Lease
 from resilience.runtime.drivers import Driver
 from resilience.runtime.signals import Signal
 from resilience.runtime.threads import watchdog
@@ -21,30 +23,31 @@ T = TypeVar("T")
 
 class Race(Generic[T]):
     _winner: Attempt[T] | None = None
-    _is_abandoned = False
+    _is_settled = _is_abandoned = False
     _error: Exception | None = None  # What a hedge raised, while there was no other winner.
 
     def __init__(
         self,
         driver: Driver,
         first: Attempt[T],
+        delays_of: Callable[[Lease], list[float]],
         open_hedge: Callable[[Attempt[T]], Awaitable[Attempt[T] | None]],
         run: Callable[[Attempt[T]], Awaitable[None]],
         drop: Callable[[Attempt[T], Attempt[T] | None], Awaitable[None]],
     ) -> None:
         """`drop` takes a loser, and the winner if there is one."""
-        self._driver, self._first = driver, first
+        self._driver, self._first, self._delays_of = driver, first, delays_of
         self._open_hedge, self._run, self._drop = open_hedge, run, drop
         self._running = [first]
         self._all_stopped = Signal()
         self._lock = threading.Lock()
         self._spawn = driver.spawner()
 
-    async def run(self, delays: list[float]) -> Attempt[T]:
-        """The winner, or the first attempt if all have failed. Hedges are tried at these delays."""
-        first, self._delays = self._first, delays
+    async def run(self) -> Attempt[T]:
+        """The winner, or the first attempt if all have failed."""
+        first = self._first
         first.on_output, first.token.is_urgent = self._claim, True
-        self._set_timer()
+        self._watch(first)
         try:
             await self._run(first)
             if self._winner is not first or len(self._running) > 1:
@@ -57,6 +60,12 @@ class Race(Generic[T]):
     async def _wait_for_hedges(self) -> None:
         await self._drop_first_if_beaten()
         self._stop(self._first)
+        with self._lock:
+            if self._first.is_final:
+                self._settle(self._winner)
+            oldest = None if self._is_settled else self._running[0]
+        if oldest:
+            self._watch(oldest)
         if not self._all_stopped.is_set:
             await self._driver.sleep(inf, self._all_stopped)
             await self._drop_first_if_beaten()
@@ -78,7 +87,7 @@ class Race(Generic[T]):
 
     def _claim(self, attempt: Attempt[T]) -> None:
         with self._lock:
-            if self._winner is None:
+            if not self._is_settled:
                 self._winner, self._error = attempt, None
             self._settle(self._winner)
 
@@ -93,26 +102,32 @@ class Race(Generic[T]):
 
     def _settle(self, winner: Attempt[T] | None) -> None:
         """No more hedges start, and all attempts but the winner are cancelled."""
-        self._first.lease.is_settled = True
+        self._is_settled = self._slow.lease.is_settled = True
         watchdog.forget(self._on_timer)
         for attempt in self._running:
             if attempt is not winner:
                 attempt.token.cancel(LOST)
 
+    def _watch(self, attempt: Attempt[T]) -> None:
+        """Start hedges if this attempt is slow."""
+        watchdog.forget(self._on_timer)
+        self._slow, self._delays = attempt, self._delays_of(attempt.lease)
+        self._set_timer()
+
     def _set_timer(self) -> None:
         with self._lock:
-            if self._delays and not self._first.lease.is_settled:
-                watchdog.call_at(self._first.began + self._delays.pop(0), self._on_timer)
+            if self._delays and not self._is_settled:
+                watchdog.call_at(self._slow.began + self._delays.pop(0), self._on_timer)
 
     def _on_timer(self) -> None:
         self._spawn(self._run_hedges)
         self._set_timer()
 
     async def _run_hedges(self) -> None:
-        while hedge := await self._open_hedge(self._first):
+        while hedge := await self._open_hedge(self._slow):
             hedge.on_output, hedge.token.is_urgent = self._claim, True
             with self._lock:
-                if is_in_time := not self._first.lease.is_settled:
+                if is_in_time := not self._is_settled:
                     self._running.append(hedge)
             if not is_in_time:
                 await self._drop(hedge, None)

@@ -175,6 +175,9 @@ class _Choice(NamedTuple):
             has_siblings = len(history.route[offer.tier].candidates) > 1
             patience = limits.cap if has_siblings and not is_down else _PATIENCE_WITH_ONE_KEY
         left = patience - history.waited_on.get(offer.tier, 0.0)
+        # Under a deadline, the fallback is left at least as much time as the wait has had.
+        since = self.now if history.waiting_since is None else history.waiting_since
+        left = min(left, (since + history.deadline) / 2 - self.now)
         if left <= SOON or offer.ready_at - self.now > left + SOON:
             return None
         return wait._replace(seconds=min(wait.seconds, left))

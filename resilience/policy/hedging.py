@@ -8,6 +8,7 @@ The budget belongs to the target that the caller names, wherever its calls are s
 that avoid a slow target still pay for hedging the trials of it.
 """
 
+from dataclasses import replace
 from math import inf
 
 from resilience.policy.health import Health
@@ -53,9 +54,11 @@ def hedge_offer(offers: Offers, first: Lease) -> Offer | None:
         return None
 
     def is_allowed(target: Target) -> bool:
-        if health.circuits.get(target.circuit, now):
+        if health.circuits.get(target.circuit, now) or target in history.not_for_hedges:
             return False
         if history.to_compact and history.has_tried(target):  # It would overflow again.
+            return False
+        if first.is_hedge and target is first.target:  # A hedge is not doubled where it hangs.
             return False
         if not is_overdue:
             return True
@@ -63,6 +66,7 @@ def hedge_offer(offers: Offers, first: Lease) -> Offer | None:
             return has_budget and not first.hedges
         return all(hedge.is_returned for hedge in first.hedges if hedge.target is target)
 
+    offers = replace(offers, for_hedge=history.retries < limits.max_retries)
     count = len(history.route.tiers)
     free = [
         offer

@@ -39,6 +39,7 @@ class History:
     prepared: set[Target]  # Their requests are ready to be sent.
     skipped: Mapping[Target, str] = {}  # They can't take the request, for these reasons.
     ruled_out: frozenset[Target | Candidate] = frozenset()  # No wait would help them.
+    not_for_hedges: frozenset[Target] = frozenset()
     costly: frozenset[Target] = frozenset()  # A failure there may have been billed.
 
     fetched: Mapping[Candidate, Candidate] = {}  # With the values that their sources gave.
@@ -96,6 +97,15 @@ class History:
     def is_resend(self, candidate: Candidate) -> bool:
         return candidate.target in self.failed or candidate in self.failed
 
+    def is_ahead(self, lease: Lease) -> bool:
+        """Whether it is a hedge on a fallback that the call itself has not come to."""
+        return lease.tier > self.tier
+
+    def has_other_than(self, candidate: Candidate) -> bool:
+        """Whether the route has another candidate that has not failed."""
+        candidates = (other for tier in self.route.tiers for other in tier.candidates)
+        return any(other is not candidate and not self.is_resend(other) for other in candidates)
+
     @property
     def latest_target(self) -> Target:
         return self.attempts[-1].target if self.attempts else self.route.primary
@@ -133,6 +143,11 @@ class History:
         self, lease: Lease, failure: Failure, blame: Blame, unsafe_because: str | None, now: float
     ) -> None:
         candidate, target, recovery = lease.candidate, lease.target, blame.recovery
+        if self.is_ahead(lease) and recovery in (Recovery.SHRINK, Recovery.STOP):
+            # The call goes on as it would have without the hedge. A refusal is not shopped around.
+            everywhere = {other for tier in self.route.tiers for other in tier.targets}
+            self.not_for_hedges |= everywhere if recovery is Recovery.STOP else {target}
+            return
         self.failure, self.failed_at = failure, now
         if recovery is Recovery.BACK_OFF:
             self._owe_wait(target, now + blame.wait)

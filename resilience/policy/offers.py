@@ -61,6 +61,7 @@ class Offers:
     now: float
     cap: float  # What lasts longer than this is not waited for, so it is probed now and then.
     last_resort: bool = False
+    for_hedge: bool = False  # A hedge never waits, so a backoff is over once its time has passed.
 
     def all(self, tier: int) -> list[Offer]:
         order = self.health.rotation.order(self.history.route[tier], self.history)
@@ -140,7 +141,8 @@ class Offers:
         """Count in what holds for all of the target's keys."""
         history, health, now, target = self.history, self.health, self.now, offer.candidate.target
         if target in history.failed:
-            not_before, owes_wait = history.failed[target], target in history.owes_wait
+            not_before = history.failed[target]
+            owes_wait = target in history.owes_wait and not self.for_hedge
             is_longest = not_before >= offer.ready_at or offer.obstacle is None
             if is_longest and (owes_wait or not_before > now + SOON):
                 offer.ready_at, offer.obstacle = max(not_before, now), Obstacle.BACKOFF

@@ -82,7 +82,9 @@ class Scheduler:
             usual = self.health.statistics.of(lease.target.circuit).latency(lease.is_stream)
         lease.rescue_after = rescue_delay(usual, history.deadline - lease.sent_at)
         soonest = min(hedge_delay(usual, lease.is_stream, history.limits), lease.rescue_after)
-        return sorted({soonest, lease.rescue_after} - {inf})
+        # A target that has failed may be the only other, and can take a hedge after its backoff.
+        backoffs = [max(at - lease.sent_at, soonest) for at in history.failed.values()]
+        return sorted({soonest, lease.rescue_after, *backoffs} - {inf})
 
     def _start_waiting(self, history: History, waiter: Waiter, wait: Wait, now: float) -> Wait:
         health, offer, target = self.health, wait.offer, wait.offer.candidate.target

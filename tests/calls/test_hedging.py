@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import resilience
-from resilience.testing import Error, Reply
+from resilience.testing import Error, Raw, Reply
 from tests.calls import runtimes
 from tests.calls.runtimes import HANG, STALL, open_connections, route_of, tracked
 from tests.real_servers import eventually
@@ -218,10 +218,10 @@ def test_a_hedge_that_overflows_is_not_sent_again(make, fake):
 @in_one_runtime
 def test_the_compactor_is_told_of_a_hedges_overflow_and_not_of_a_later_failure(make, fake):
     told, sent = [], threading.Event()
-    caller = make(chain=CHAIN, hedging=SOON, compactor=lambda _, failure: told.append(failure))
-    fake.script(after(sent, Error(503, delay=0.2)), provider="openai")
-    fake.always(setting(sent, Error(400, "prompt is too long")), provider="spare")
-    assert caller.ask() == HELLO
+    caller = make(hedging=SOON, compactor=lambda _, failure: told.append(failure))
+    fake.script(after(sent, Error(503, delay=0.2)), setting(sent, Error(400, "prompt is too long")))
+    with pytest.raises(SDK_ERRORS):
+        caller.ask()
     assert [failure.reason for failure in told] == ["context_overflow"]
 
 
@@ -312,3 +312,58 @@ def test_closing_the_policy_under_a_winning_hedge_shows_no_buffered_output(chat,
     with pytest.raises(resilience.PolicyClosed):
         caller.stream()
     assert caller.seen_text == ""
+
+
+JSON = {"content-type": "application/json"}
+FILTERED = Raw(400, b'{"error":{"code":"content_filter","message":"Filtered."}}', headers=JSON)
+TOO_LONG = Error(400, "This model's maximum context length is 500 tokens.")
+
+
+@pytest.mark.parametrize("verdict", [FILTERED, TOO_LONG], ids=["filtered", "too long"])
+def test_a_fallbacks_verdict_on_a_hedge_does_not_change_the_call(make, fake, verdict):
+    compacted = []
+    caller = make(
+        chain=CHAIN,
+        hedging=SOON | {"after_ms": 150},
+        base_delay_ms=1,
+        compactor=lambda *arguments: compacted.append(arguments),
+    )
+
+    def fail_after_the_hedge(request):
+        eventually(lambda: fake.requests[1:])
+        return Error(503, delay=0.1)
+
+    fake.script(fail_after_the_hedge, provider="openai")
+    fake.always(verdict, provider="spare")
+    text, receipt = tracked(caller.ask)
+    assert (text, receipt.served_by, compacted) == (HELLO, "openai/m", [])
+    assert route_of(receipt).count("+spare") == 1
+
+
+@in_one_runtime
+def test_a_hedge_that_is_filtered_is_not_tried_at_the_next_entry(make, fake):
+    caller = make(chain=[*CHAIN, "last/m"], hedging=SOON)
+    fake.script(Reply("Slow.", delay=0.4), provider="openai")
+    fake.always(FILTERED, provider="spare")
+    text, receipt = tracked(caller.ask)
+    assert (text, route_of(receipt)) == ("Slow.", ["openai", "+spare"])
+
+
+@pytest.mark.parametrize("refusal", [Error(401), FILTERED], ids=["own key", "filtered"])
+def test_a_refusal_that_forbids_a_fallback_cancels_the_hedge(make, fake, refusal):
+    caller, is_hedged = make(chain=CHAIN, hedging=SOON), threading.Event()
+    fake.script(after(is_hedged, refusal), provider="openai")
+    fake.script(setting(is_hedged, Reply(delay=5)), provider="spare")
+    with resilience.track() as receipt, pytest.raises(SDK_ERRORS):
+        caller.ask()
+    assert [attempt.status for attempt in receipt.attempts] == [refusal.status, None]
+    eventually(lambda: open_connections(fake) == 1)
+
+
+@pytest.mark.parametrize("settings", [{"hedging": SOON}, {"deadline_ms": 3000}], ids=str)
+def test_a_hedge_that_hangs_after_the_first_attempt_has_failed_is_hedged_too(make, fake, settings):
+    caller, is_hedged = make(chain=CHAIN, base_delay_ms=100, **settings), threading.Event()
+    fake.script(after(is_hedged, Error(503)), provider="openai")
+    fake.always(setting(is_hedged, HANG), provider="spare")
+    text, receipt = tracked(caller.ask)
+    assert (text, route_of(receipt)) == (HELLO, ["openai", "+spare", "+openai"])

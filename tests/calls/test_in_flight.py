@@ -248,3 +248,16 @@ def test_behind_64_workers_at_a_rate_limit_a_higher_priority_takes_the_next_slot
     simulation = Simulation(one_a_second)
     asyncio.run(run())
     assert next(name for at, name in served if at >= 5.5) == "urgent"
+
+
+def test_a_queued_call_leaves_for_its_chain_while_its_deadline_still_allows_an_answer(make, fake):
+    caller = make(
+        providers={"openai": {"max_in_flight": 1}},
+        chain=["spare/big"],
+        first_output_deadline_ms=1200,
+    )
+    fake.script(Reply(fault="stall", after=1))
+    holder = caller.run(caller.create(stream=True))
+    _, receipt = tracked(caller.ask)
+    assert route_of(receipt) == ["spare"]
+    caller.run(holder.close())

@@ -1,6 +1,7 @@
 """Attempt timeouts, the two deadlines, and the rescue of a hung attempt."""
 
 import threading
+import time
 
 import openai
 import pytest
@@ -9,7 +10,7 @@ import resilience
 from resilience.policy.hedging import hedge_delay, rescue_delay
 from resilience.policy.limits import Limits
 from resilience.policy.statistics import Latency
-from resilience.testing import Reply
+from resilience.testing import Error, Reply
 from tests.calls import runtimes
 from tests.calls.runtimes import HANG, STALL, open_connections, route_of, tracked
 from tests.real_servers import eventually
@@ -155,3 +156,34 @@ def test_with_no_samples_only_a_stream_is_hedged_and_after_ten_seconds():
 @pytest.mark.parametrize("usual", [0.01, 1, 5, 8, 20])
 def test_a_rescue_leaves_the_alternative_a_quarter_of_the_time_or_more(usual):
     assert min(usual, 7.5) <= rescue_delay(Latency(usual, usual), 10) <= 7.5
+
+
+@pytest.mark.parametrize("others", [{"keys": ["a-sibling"]}, {"chain": ["spare/big"]}], ids=str)
+def test_a_hung_key_source_gets_half_of_the_deadline_and_is_then_avoided(make, others):
+    asked, is_over = [], threading.Event()
+
+    def hung():
+        asked.append(True)
+        is_over.wait(30)
+
+    providers = {"openai": {"credentials": [hung, *others.get("keys", ())]}}
+    caller = make(providers=providers, chain=others.get("chain", ()), deadline_ms=1200)
+    try:
+        assert caller.ask() == HELLO
+        if "keys" in others:
+            assert (caller.ask(), caller.ask(), len(asked)) == (HELLO, HELLO, 1)
+    finally:
+        is_over.set()
+
+
+@in_one_runtime
+def test_a_slow_key_source_with_no_alternative_gets_all_of_the_deadline(make):
+    providers = {"openai": {"credentials": [lambda: time.sleep(1.1) or "a-slow-key"]}}
+    assert make(providers=providers, deadline_ms=2000).ask() == HELLO
+
+
+@pytest.mark.parametrize(("wait", "served_by"), [(4, "openai/m"), (6, "spare/big")])
+def test_a_wait_leaves_a_free_fallback_half_of_the_deadline(chat, fake, wait, served_by):
+    fake.script(Error(429, retry_after=wait))
+    _, receipt = tracked(chat(chain=["spare/big"], deadline_ms=10_000).ask)
+    assert receipt.served_by == served_by
