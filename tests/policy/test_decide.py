@@ -2,6 +2,7 @@
 
 from collections import deque
 from enum import Enum
+from math import inf
 
 import pytest
 import tenacity
@@ -20,6 +21,7 @@ from resilience.policy.offers import Obstacle, Offer
 from resilience.policy.providers import Provider
 from resilience.policy.queues import Waiter
 from resilience.runtime.signals import Signal
+from resilience.state.records import Degraded
 from resilience.testing import Error, FakeClock
 from tests.support import HELLO
 
@@ -31,13 +33,19 @@ class Scene:
 
     now = 0.0
 
-    def __init__(self, keys=("k1",), chain=(), **retry):
+    def __init__(self, keys=("k1",), chain=(), pool=None, **retry):
         providers = {
             "a": {"base_url": "http://127.0.0.1:1", "credentials": list(keys)},
             "b": {"base_url": "http://127.0.0.1:2", "credentials": "spare"},
         }
-        retry["fallback_chains"] = {"default": chain}
-        self.engine = Engine(Config(providers=providers, retry=retry), FakeClock(), None)
+        retry["fallback_chains"], pools = {"default": chain}, {}
+        if pool:  # It gives the slots that each of the two members has.
+            pools["both"] = ["a/m", "b/m"]
+            for provider, slots in zip(providers.values(), pool, strict=True):
+                provider["max_in_flight"] = slots
+        self.engine = Engine(
+            Config(providers=providers, retry=retry, pools=pools), FakeClock(), None
+        )
         self.limits, self.scheduler = self.engine.setup.limits(), self.engine.scheduler
         self.new_call()
 
@@ -50,6 +58,12 @@ class Scene:
 
     def decide(self, random=0.0):
         return decide(self.history, self.scheduler.health, self.now, random)
+
+    def schedule(self, waiter=None):
+        """The next lease or wait."""
+        while isinstance(step := self.decide(), Prepare):
+            self.history.record_prepared(step.target, None)
+        return self.scheduler.schedule(self.history, waiter, None, self.now, 0.0)
 
     def fail(self, reason, retry_after=None):
         """Follow the decisions up to the next attempt, if there is one, and let that fail."""
@@ -184,6 +198,43 @@ def test_early_probes_start_afresh_after_another_process_has_closed_the_circuit(
         scene.new_call().fail(R.SERVER_ERROR)
     circuits.start_waiting(Waiter(scene.history.arrival, None, Signal()), scope, is_untried=False)
     assert isinstance(scene.new_call().decide(), Offer)
+
+
+def test_a_wait_over_the_cap_is_quoted_as_the_provider_stated_it():
+    scene = Scene().fail(R.RATE_LIMIT, 900)
+    scene.now += 0.25
+    assert "900000 ms" in scene.decide().why
+
+
+def test_a_call_with_no_retries_left_still_queues_for_a_full_member():
+    scene = Scene(pool=(1, 1), max_retries=0)
+    held = {lease.target.name: lease for lease in (scene.schedule(), scene.new_call().schedule())}
+    scene.scheduler.release(held["a/m"], scene.now)
+    scene.new_call().fail(R.OVERLOADED)
+    scene.now += 1
+    assert scene.schedule().offer.obstacle is Obstacle.FULL
+
+
+def test_a_call_that_stops_waiting_for_a_slot_wakes_the_one_behind_it_in_another_queue():
+    scene = Scene(pool=(1, 1))
+    scene.schedule(), scene.new_call().schedule()
+    ahead, behind = (Waiter(scene.new_call().history.arrival, "lane", Signal()) for _ in range(2))
+    queues = scene.scheduler.health.queues
+    scene.schedule(ahead)
+    queues.join(behind, ahead.queue._replace(site=ahead.queue.site.split()[0]), inf, scene.now)
+    scene.scheduler.stop_waiting(ahead, scene.now)
+    assert behind.wake.is_set
+
+
+def test_a_trial_that_hung_does_not_put_off_the_next_when_it_loses_at_last():
+    scene = Scene()
+    scope, health = scene.history.route.primary.circuit, scene.scheduler.health
+    health.state.put("degraded", scope, Degraded(until=10, trial_at=0))
+    health.statistics.of(scope).slow_in_a_row = 9
+    trial = scene.schedule()
+    next_trial = health.state.degraded[scope].trial_at
+    health.statistics.record_lost(trial, True, scene.limits, now=14)
+    assert health.state.degraded[scope].trial_at == next_trial == 15
 
 
 # These are worked out when first read, from values that never change.
