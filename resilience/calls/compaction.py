@@ -8,7 +8,7 @@ from typing import Any
 from resilience.calls.credentials import Run
 from resilience.calls.overrides import override
 from resilience.calls.sender import Sender
-from resilience.dialects.bodies import RequestBody
+from resilience.dialects.bodies import PROMPT_FIELDS, RequestBody
 from resilience.dialects.endpoints import Kind
 from resilience.dialects.payloads import dig, parse, serialise
 from resilience.failures.reasons import FailoverReason, Failure
@@ -23,7 +23,6 @@ from resilience.sessions.session import Session
 from resilience.sessions.turns import current_turn
 
 _is_compacting = ContextVar("resilience_compacting", default=False)
-_PROMPT_FIELDS = ("messages", "input", "contents", "prompt", "message")
 _OUTPUT_LIMITS = (
     ("max_tokens",),
     ("max_completion_tokens",),
@@ -58,7 +57,7 @@ class Compaction:
                 self.sender.engine.learn_window(target, failure.context_limit)
             failure = replace(failure, context_limit=self.sender.engine.window(target))
         if self.session and not failure.output_too_large:
-            size, known = len(self.sender.body.raw), self.session.too_large.get(target.name)
+            size, known = self.sender.body.size(), self.session.too_large.get(target.name)
             self.session.too_large[target.name] = (
                 known if known and known[0] < size else (size, failure)
             )
@@ -89,9 +88,11 @@ class Compaction:
         history = self.history
         target = history.route[history.tier].targets[0] if history.tier else history.route.primary
         known = self.session.too_large.get(target.name) if self.session else None
-        if known and history.size >= known[0] and self._may_compact():
-            size, overflow = known
-            tokens = overflow.token_count and overflow.token_count * history.size // size
+        if not (known and history.size >= known[0].total and self._may_compact()):
+            return
+        text, (size, overflow) = self.sender.body.size().text, known
+        if text >= size.text:
+            tokens = overflow.token_count and overflow.token_count * text // size.text
             await self._shrink(target, replace(overflow, token_count=tokens))
 
     def _may_compact(self) -> bool:
@@ -146,7 +147,7 @@ def _accepted(before: RequestBody, answer: object) -> RequestBody:
     if not isinstance(answer, dict):
         raise NotCompacted(f"the compactor returned {type(answer).__name__}, not a dict or None")
     old = before.fields
-    for name in _PROMPT_FIELDS:
+    for name in PROMPT_FIELDS:
         if old.get(name) and not (answer.get(name) and isinstance(answer[name], list | str)):
             raise NotCompacted(f"the compactor's result has no {name}")
         if isinstance(old.get(name), list) and _has_only_tables(old) > _has_only_tables(answer):
@@ -163,7 +164,7 @@ def _accepted(before: RequestBody, answer: object) -> RequestBody:
 
 
 def _has_only_tables(body: dict[str, Any]) -> bool:
-    turns = next((body[name] for name in _PROMPT_FIELDS if name in body), None)
+    turns = next((body[name] for name in PROMPT_FIELDS if name in body), None)
     return isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
 
 

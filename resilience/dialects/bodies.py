@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from resilience.dialects.payloads import Json, dig, objects, parse
 from resilience.dialects.wire import Wire
 
+PROMPT_FIELDS = ("messages", "input", "contents", "prompt", "message")
 _SMALL = 2048
 _USUAL_OPENING = re.compile(rb'\{"model":"([\w./:@-]+)"')
 _STRIDE = 16_384
@@ -33,6 +34,14 @@ _FOLLOWED_BY = {
     "uri": r'\s*:\s*"[^"]{0,100}files/',
 }
 _ISSUED_ID = rb'"((?:resp|rs|cntr|container|file|cfile|v1)[_-][\w-]{1,200})"'
+_INLINE_FILE = rb'[",][\w+/=\\-]{1024,}+"'  # Base64, alone or at the end of a data URL.
+
+
+class Size(NamedTuple):
+    """An inline image or document takes many bytes for each token, so text is counted apart."""
+
+    text: int
+    total: int
 
 
 class RequestBody:
@@ -85,6 +94,9 @@ class RequestBody:
                 return True
             at = raw.find(b"_", at + _STRIDE)
         return False
+
+    def size(self) -> Size:
+        return Size(len(re.sub(_INLINE_FILE, b"", self.raw)), len(self.raw))
 
     def choices(self, wire: Wire) -> int:
         asked = wire.choices_field and self.mentions(wire.choices_field[-1])
@@ -169,6 +181,10 @@ def _owned_by_account(field: str, value: object, holder_type: object) -> object:
         return holder_type != "anthropic" and value
     # A new thread has no id yet, but its next turn must find the same account.
     return dig(value, "previous_message_id") or value
+
+
+def has_prompt(body: RequestBody) -> bool:
+    return any(map(body.mentions, (*PROMPT_FIELDS, "previous_response_id", "conversation")))
 
 
 def issued_ids(answer: bytes) -> set[str]:

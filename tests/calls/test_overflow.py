@@ -229,3 +229,31 @@ def test_parallel_calls_share_one_budget(achat, fake):
 
     caller.run(scenario())
     assert len(compactor.failures) == 3
+
+
+def with_image(messages):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 5000}}
+    return [*messages[:-1], {"role": "user", "content": [image]}]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "compactions"),
+    [
+        (HISTORY, HISTORY, 1),
+        (HISTORY, HISTORY[4:], 0),
+        (HISTORY, with_image(HISTORY[8:]), 0),
+        (with_image(HISTORY[8:]), HISTORY, 0),
+        (with_image(HISTORY[8:]), with_image(HISTORY), 1),
+    ],
+    ids=["the same", "less text", "less text and an image", "no image", "more of both"],
+)
+def test_only_a_request_as_large_as_an_overflow_is_compacted_ahead(
+    chat, fake, first, second, compactions
+):
+    caller = chat(compactor=Compactor())
+    fake.script(OVERFLOW)
+    with caller.policy.turn("chat"):
+        caller.ask(first)
+        with resilience.track() as receipt:
+            caller.ask(second)
+    assert (receipt.compactions, len(receipt.attempts)) == (compactions, 1)
