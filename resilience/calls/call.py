@@ -57,7 +57,8 @@ class Call(Generic[T]):
         limits = self._limits = sender.setup.limits(options.deadline_ms, options.max_retries)
         # Each step of priority outweighs every possible arrival.
         arrival = next(engine.scheduler.arrivals) - ((options.priority or 0) << 64)
-        self._history = History(route, limits, arrival, sender.body, engine.clock.monotonic())
+        now = engine.clock.monotonic()
+        self._history = History(route, limits, arrival, sender.url, sender.body, now)
         self.primary = route.primary
         self.stopper = Stopper(sender.driver, engine.clock, self._history, sender.error)
         self.report = Reporter(engine.audience, self._history, sender.secrets)

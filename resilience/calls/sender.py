@@ -25,6 +25,7 @@ class Sender(ABC, Generic[T]):
     driver: Driver
     kind: Kind
     body = RequestBody(b"")  # What is to be sent, in the caller's format. Compaction replaces it.
+    url: object = None
     is_stream = False
     signs = False  # It puts a cloud's own credentials on the request.
 

@@ -57,7 +57,7 @@ class History:
     is_queued = False
 
     def __init__(
-        self, route: Route, limits: Limits, arrival: int, body: RequestBody, now: float
+        self, route: Route, limits: Limits, arrival: int, url: object, body: RequestBody, now: float
     ) -> None:
         self.route = route
         self.limits = limits
@@ -65,7 +65,7 @@ class History:
         self.size = len(body.raw)
         self.has_affinity = route.affinity is not None and self.size >= SMALLEST_CACHED
         self.kept_keys = route.kept_keys  # The key to keep to, at each provider.
-        self._body = body
+        self._url, self._body = url, body
         # The caller's own request needs no preparing.
         self.prepared = set() if route.primary.is_substitute else {route.primary}
         if limits.deadlines:
@@ -86,7 +86,8 @@ class History:
     @cached_property
     def witness(self) -> str:
         """It tells this request from others, when their evidence is weighed."""
-        return sha256(self._body.raw).hexdigest()[:16]
+        place = str(self._url or self.arrival)  # No two runs of a function count as the same.
+        return sha256(place.encode() + self._body.raw).hexdigest()[:16]
 
     def has_tried(self, target: Target) -> bool:
         return any(attempt.target is target for attempt in self.attempts)

@@ -86,11 +86,12 @@ class Router:
         return Route(primary, tier, role, partial(self._fallbacks, primary, tier, kind, role))
 
     def to_issuer(self, route: Route, issuer: Target, key: Key) -> Route | None:
-        """The route to the fallback that gave out an id, unless a reload has taken it away."""
+        """The route to the fallback or pool member that gave out an id, if it can be reached."""
         name, site = issuer.provider.name, issuer.provider.site
-        if name not in self._providers.by_name:
+        is_shared = (issuer.is_substitute or issuer.member) and not key.own
+        if not is_shared or name not in self._providers.by_name:
             return None
-        now = self._target(route.primary, issuer.options, name, issuer.model)
+        now = self._target(route.primary, issuer.options, name, issuer.model, issuer.member)
         if now.provider.site != site or not now.keys:
             return None
         fallback = Target(now.provider, now.model, (now.key_like(key),), now.options)

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from resilience.clouds.cloud import CloudRequest, NotServed, OrdinaryRequest
 from resilience.clouds.identities import KEY_HEADERS
+from resilience.dialects.endpoints import WIRES
 from resilience.dialects.payloads import Json
 from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.wire import Wire
@@ -50,11 +51,27 @@ def of(
 
 
 def at_mirror(request: Request, target: Target) -> str:
-    primary, url = request.provider, request.original.url
-    for name in key_parameters(primary):
+    path, query = request.path.removeprefix(request.provider.path), _portable_query(request)
+    return target.provider.base_url + path + (query and f"?{query}")
+
+
+def of_stored_response(request: Request, issuer: Target) -> str:
+    """It lies below the URL at which the issuer made it."""
+    cloud, wire = issuer.provider.cloud, WIRES["openai-responses"]
+    made_at = _below_base(issuer, wire, wire.path, sse=False)
+    if cloud:
+        ordinary = OrdinaryRequest(wire.api, wire.path, issuer.model or "", False, {}, {})
+        made_at = cloud.address(ordinary).url
+    url, _, version = made_at.partition("?")
+    query = "&".join(filter(None, (version, _portable_query(request, "api-version"))))
+    return f"{url}/{request.stored_response}" + (query and f"?{query}")
+
+
+def _portable_query(request: Request, *unwanted: str) -> str:
+    url = request.original.url
+    for name in (*key_parameters(request.provider), *unwanted):
         url = url.copy_remove_param(name) if name in url.params else url
-    query = f"?{url.query.decode()}" if url.query else ""
-    return target.provider.base_url + request.path.removeprefix(primary.path) + query
+    return url.query.decode()
 
 
 def _query(request: Request) -> str:

@@ -92,7 +92,7 @@ class Incoming:
             return self._pass_on()
         if framing and wire and self._content_type.startswith(framing.content_type.encode()):
             return await self._hold(attempt, wire, Converted(body, framing.decoder()))
-        if wire and self._content_type.startswith(_NDJSON if wire.ndjson else _SSE):
+        if wire and self._is_labelled_stream(wire):
             return await self._hold(attempt, wire)
         content, is_blank = bytearray(), True
         while (chunk := await body.read()) is not None:
@@ -104,8 +104,8 @@ class Incoming:
                 self.content, is_blank = bytes(content), False
                 if wire and self._is_mislabelled_stream(wire, self.content):
                     return await self._hold(attempt, wire)
-                if self._content_type.startswith(_SSE + _NDJSON):  # We don't know its format.
-                    return self._pass_on()
+                if self._content_type.startswith(_SSE + _NDJSON) and not self._is_answer(wire):
+                    return self._pass_on()  # We don't know its format.
         await body.close()
         self.content, self.has_more = bytes(content), False
         return self._judge_answer(attempt, wire) if wire else self._judge_other()
@@ -133,7 +133,8 @@ class Incoming:
             return self._reframe()
         if self._request.endpoint.repeatable:  # A stored object's usage is an earlier call's.
             self.progress = usage_at_end(self.content)
-            if self._content_type.startswith(_JSON) and _is_cut(self.content):
+            is_json = self.head.status == 200 and self._content_type.startswith(_JSON)
+            if is_json and _is_cut(self.content):
                 detail = "the reply's JSON is cut short"
                 return Failure(Reason.STREAM_READ_ERROR, status=self.head.status, detail=detail)
         # A large body is no error. A stored object's error is its own history, and not this call's.
@@ -151,6 +152,15 @@ class Incoming:
             return Failure(Reason.STREAM_READ_ERROR, detail=str(problem))
         self.head.changed = True
         return None
+
+    def _is_labelled_stream(self, wire: Wire) -> bool:
+        if wire.ndjson:
+            return self._content_type.startswith(_NDJSON)
+        # Some gateways put this label on a whole answer too.
+        return self._request.is_stream and self._content_type.startswith(_SSE)
+
+    def _is_answer(self, wire: Wire | None) -> bool:
+        return bool(wire and not self._request.is_stream and self.content.lstrip()[:1] == b"{")
 
     def _is_mislabelled_stream(self, wire: Wire, start: bytes) -> bool:
         if wire.ndjson:
@@ -256,4 +266,6 @@ class Incoming:
 
 def _is_cut(content: bytes) -> bool:
     """Parsing a large body would cost more than the rest of the call, so only its ends are read."""
+    if len(content) <= LOOK_LIMIT:
+        return content.lstrip()[:1] in (b"{", b"") and parse(content) is None
     return content.startswith(b"{") and content[-64:].rstrip()[-1:] not in (b"}", b"")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _KEY_HEADERS = {name.encode(): name for name in KEY_HEADERS}
 _KEY_PARAMETERS = ("key", "api_key", "apikey", "access_token")
+_OAUTH1_IDS = r'oauth_(?:consumer_key|token)="[^"]*"'
 _SHORTEST_TO_SCRUB = 8  # A shorter key could match part of the body's own syntax.
 
 
@@ -39,8 +40,10 @@ def own_secrets(request: Request) -> list[str]:
 def own_identity(request: Request) -> str:
     """Who the client says that it is. A signature is new each time, so its key id stands in."""
     secrets = own_secrets(request)
-    if secrets and secrets[0].startswith("Signature="):
-        return access_key_id(request.original.headers.get("authorization", "")) or secrets[0]
+    if secrets and "=" in secrets[0]:
+        signed = request.original.headers.get("authorization", "")
+        if key_id := access_key_id(signed) or " ".join(sorted(re.findall(_OAUTH1_IDS, signed))):
+            return key_id
     return "\n".join(secrets)
 
 

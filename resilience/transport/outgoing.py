@@ -93,6 +93,9 @@ def for_other(
     headers = _headers(request, at_home=target.provider is request.provider)
     if request.endpoint.kind is Kind.PLAIN:
         return Outgoing(None, None, addresses.at_mirror(request, target), headers, body.raw)
+    if request.stored_response:
+        url = addresses.of_stored_response(request, target)
+        return Outgoing(None, None, url, headers, body.raw)
     fitted = _fit(request, body.fields, target, is_issuer)
     fields, format_headers, draft, changes = fitted.body, fitted.headers, None, list[Change]()
     if fitted.api:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from resilience.dialects.bodies import Binding, RequestBody, binding_of
-from resilience.dialects.endpoints import Endpoint
+from resilience.dialects.endpoints import Endpoint, Kind
 from resilience.policy.providers import Provider
 from resilience.transport.libraries import Library
 
@@ -44,6 +44,12 @@ class Request(NamedTuple):
         """Whether an SDK that marks its requests will read all of the body before it returns."""
         headers = self.original.headers
         return "x-stainless-lang" in headers and headers.get("x-stainless-raw-response") != "stream"
+
+    @property
+    def stored_response(self) -> str:
+        """If it reads, cancels or deletes a stored response, the path from that one's id on."""
+        is_owned = self.endpoint.kind is Kind.ACCOUNT_BOUND and not self.endpoint.family
+        return self.path.partition("/responses/")[2] if is_owned else ""
 
     @property
     def binding(self) -> Binding | None:

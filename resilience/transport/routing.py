@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from resilience.calls.engine import Setup
 from resilience.config.clouds import is_installed
 from resilience.config.urls import origin_of
-from resilience.dialects.bodies import RequestBody
+from resilience.dialects.bodies import RequestBody, has_prompt
 from resilience.dialects.endpoints import Endpoint, Kind, names_owned_things, recognise_post
 from resilience.policy.history import SMALLEST_CACHED
 from resilience.policy.keys import Key, own_key
@@ -46,8 +46,8 @@ def read_request(
         setup.providers, original.method == "POST", url.scheme, url.netloc, raw_path
     )
     model = endpoint.model or (body.model() if endpoint.repeatable else None)
-    if model is None and endpoint.needs_model:
-        endpoint = _other_endpoint(provider, path)
+    if endpoint.needs_model and (model is None or (endpoint.wire and not has_prompt(body))):
+        endpoint, model = _other_endpoint(provider, path), None
     is_stream = bool(model or endpoint.wire) and _asks_for_stream(endpoint, path, body)
     return Request(
         original, library, body, provider, endpoint, path, model, is_stream, cloud, framing
@@ -125,6 +125,6 @@ def find_route(
             route.kept_keys = {site: key.id}
         sealed_by = frozenset((target.provider.site, key.account) for target, key in known)
         return request._replace(sealed_by=sealed_by), route
-    is_fallback = binding and issuer.is_substitute and site != provider.site
-    to_issuer = setup.router.to_issuer(route, issuer, key) if is_fallback else None
+    is_elsewhere = site != provider.site and (binding or request.stored_response)
+    to_issuer = setup.router.to_issuer(route, issuer, key) if is_elsewhere else None
     return request, to_issuer or setup.router.pinned(route, key, endpoint.kind)

@@ -51,6 +51,7 @@ class HttpSender(Sender[Incoming]):
     ) -> None:
         self.engine, self.setup, self.driver = engine, setup, driver
         self.request, self.body, self.kind = request, request.body, request.endpoint.kind
+        self.url = request.original.url
         self.is_stream = request.is_stream and request.endpoint.wire is not None
         self.preparation = Preparation(engine, setup, request, primary)
         self._pools, self._sdk_error = pools, sdk_error

@@ -53,7 +53,7 @@ class Scene:
         setup, arrival = self.engine.setup, next(self.scheduler.arrivals)
         provider = setup.providers.by_name["a"]
         route = setup.router.route(provider, "m", "", Kind.GENERATION, None, None)
-        self.history = History(route, self.limits, arrival, RequestBody(body), self.now)
+        self.history = History(route, self.limits, arrival, "url", RequestBody(body), self.now)
         return self
 
     def decide(self, random=0.0):

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import resilience
-from resilience.testing import Error, Reply
+from resilience.testing import Error, Raw, Reply
 from tests.clients.conftest import one_certificate, quick_and_offline  # noqa: F401
 from tests.support import HELLO, LONG_429, QUESTION, Flavour
 
@@ -122,6 +122,42 @@ def test_a_stored_response_is_continued_at_the_member_that_issued_it(build, fake
         for _ in range(2):
             answer = caller.create(previous_response_id=answer.id)
     assert providers_of(fake) == ["openai", "spare", "openai", "openai", "spare", "spare"]
+
+
+def test_a_stored_response_is_continued_through_another_members_client(build, fake):
+    caller = responses_caller(build)
+    other = caller.policy.wrap(openai.OpenAI(base_url=fake.base_url("spare"), api_key="own"))
+    caller.create(previous_response_id=other.responses.create(model="twin", input="Hi").id)
+    assert [(seen.provider, seen.model) for seen in fake.requests] == [("spare", "twin")] * 2
+
+
+@pytest.mark.parametrize(
+    ("spare", "below", "version"),
+    [
+        ({"api": "openai-responses"}, "/v1", ""),
+        ({"cloud": "azure"}, "/openai/v1", ""),
+        ({"cloud": "azure", "api_version": "2025-04-01"}, "/openai", "api-version=2025-04-01"),
+    ],
+)
+def test_a_stored_response_is_read_and_cancelled_where_it_was_made(
+    build, fake, spare, below, version
+):
+    caller = build(Flavour("responses", False), pools=pool(0, 1), providers={"spare": spare})
+    made, responses = caller.create().id, caller.client.responses
+    fake.always(Raw(200, b"{}", headers={"content-type": "application/json"}))
+    responses.retrieve(made)
+    responses.cancel(made)
+    responses.input_items.list(made, limit=5)
+    responses.retrieve("resp_unknown")
+    *there, home = fake.requests[1:]
+    assert [(seen.method, seen.path.partition(below + "/responses/")[2]) for seen in there] == [
+        ("GET", made),
+        ("POST", f"{made}/cancel"),
+        ("GET", f"{made}/input_items"),
+    ]
+    assert [seen.query for seen in there] == [version, version, f"{version}&limit=5".lstrip("&")]
+    assert {(seen.provider, seen.key) for seen in there} == {("spare", "spare-secret")}
+    assert (home.provider, home.key) == ("openai", "own-secret")
 
 
 def test_a_tenants_key_stays_with_its_provider_and_its_limit_with_the_tenant(chat, fake):

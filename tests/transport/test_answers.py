@@ -248,6 +248,13 @@ def test_a_key_in_a_fallbacks_error_stays_out_too(make, fake, caplog):
     assert "secret" not in str(raised.value) + caplog.text
 
 
+def test_a_whole_answer_that_is_labelled_as_a_stream_is_delivered(chat, fake):
+    fake.script(sse(json.dumps(ANSWER).encode()))
+    with resilience.track() as receipt:
+        assert chat().ask() == ANSWER["choices"][0]["message"]["content"]
+    assert (receipt.outcome.kind, len(fake.requests)) == ("completed", 1)
+
+
 def test_an_answer_too_large_to_hold_is_handed_on_whole(make, fake):
     text = "word " * 50_000
     fake.script(Reply(text))

@@ -1,3 +1,5 @@
+import uuid
+
 import httpx
 import pytest
 
@@ -189,3 +191,34 @@ def test_a_mirror_does_not_get_the_primarys_tls_name(web, fake, abroad):
     web.client = web.kind(transport=web.policy.transport(web.library.MockTransport(server)))
     assert web.send(path=fake.url, extensions={"sni_hostname": "primary"}).status_code == 200
     assert (names[0], names[-1]) == ("primary", None)
+
+
+def oauth1(tenant):
+    fields = f'oauth_consumer_key="app", oauth_token="{tenant}", oauth_version="1.0"'
+    return {"headers": {"authorization": f'OAuth oauth_nonce="{uuid.uuid4()}", {fields}'}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "login"),
+    [
+        ({}, oauth1),
+        ({"auth_query": "token"}, lambda tenant: {"params": {"token": tenant}}),
+        (
+            {"auth_header": "x-user"},
+            lambda tenant: {"headers": {"authorization": "Bearer app", "x-user": tenant}},
+        ),
+    ],
+    ids=["OAuth 1", "a named parameter", "a second header"],
+)
+def test_tenants_of_one_app_are_told_apart(web, fake, settings, login):
+    web.start(**settings)
+    fake.script(Error(429, retry_after=3600))
+    statuses = [web.send(**login(tenant)).status_code for tenant in ("one", "two", "one")]
+    assert (statuses, len(fake.requests)) == ([429, 200, 429], 2)
+
+
+def test_one_pages_long_outage_holds_no_other_page(web, fake):
+    web.start(credentials="pooled")
+    fake.script(Error(503, retry_after=3600))
+    statuses = [web.send(path=f"/things?page={n}").status_code for n in (1, 1, 2)]
+    assert (statuses, len(fake.requests)) == ([503, 503, 200], 2)

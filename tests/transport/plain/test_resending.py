@@ -1,5 +1,6 @@
 import contextlib
 
+import httpx
 import pytest
 
 import resilience
@@ -83,3 +84,12 @@ def test_stated_waits_are_obeyed(web, fake, clock):
         fake.script(step)
         assert web.send("POST").status_code == 200, step
         assert 29 <= clock.monotonic() - began <= 32, step  # on the fake clock
+
+
+def test_a_message_that_only_names_a_model_is_no_generation(fake, clock):
+    spare = {"base_url": f"{fake.url}/spare", "api": "anthropic-messages", "credentials": "key"}
+    config = {"providers": {"spare": spare}, "retry": {"fallback_chains": {"default": ["spare/m"]}}}
+    fake.always(Error(500))
+    with resilience.Resilience(config, clock=clock).wrap(httpx.Client(base_url=fake.url)) as client:
+        assert client.post("/messages", json={"model": "Civic", "to": "buyer"}).status_code == 500
+    assert len(fake.requests) == 1
