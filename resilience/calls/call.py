@@ -55,7 +55,7 @@ class Call(Generic[T]):
         self._sender, self._driver, self._options = sender, sender.driver, options
         self._clock, self._scheduler = engine.clock, engine.scheduler
         limits = self._limits = sender.setup.limits(options.deadline_ms, options.max_retries)
-        # Each step of priority outweighs every possible arrival.
+        # Queues are ordered by priority first, and then by arrival.
         arrival = next(engine.scheduler.arrivals) - ((options.priority or 0) << 64)
         now = engine.clock.monotonic()
         self._history = History(route, limits, arrival, sender.url, sender.body, now)
@@ -85,7 +85,7 @@ class Call(Generic[T]):
         return step if isinstance(step, (Attempt, GiveUp)) else await self._retry(step)
 
     async def _retry(self, step: Attempt[T] | Lease | Wait | GiveUp) -> Attempt[T] | GiveUp:
-        """Everything after the first step runs under tenacity, with the decision as strategies."""
+        """tenacity runs all after the first step. Its retry, stop and wait read the latest step."""
         import tenacity
 
         async def sleep(seconds: float) -> None:
@@ -202,9 +202,8 @@ class Call(Generic[T]):
 
     def _prepare(self, target: Target) -> str | None:
         """Make the target's request, or say why it gets none."""
-        only, name = self._options.only, target.provider.name
-        if only is not None and target.is_substitute and name not in only:
-            return f"`only` leaves {name} out"
+        if not self._options.allows(target):
+            return f"`only` leaves {target.provider.name} out"
         too_small = self._compaction.why_too_small(target) if self._compaction else None
         return too_small or self._sender.prepare(target)
 
@@ -229,7 +228,7 @@ class Call(Generic[T]):
     async def _ask(self, candidate: Candidate, source: Callable[[], object]) -> object:
         """A source that hangs is as unavailable as one that fails."""
         history, token = self._history, self.stopper.new_token(candidate.target)
-        if history.deadlines and history.has_other_than(candidate):
+        if history.deadlines and any(map(self._options.allows, history.alternatives_to(candidate))):
             token.cancel_after((history.deadline - self._clock.monotonic()) / 2, HALF_THE_TIME)
         try:
             return await self.stopper.run(source, token)
@@ -305,7 +304,7 @@ class Call(Generic[T]):
                 limits,
                 now,
                 backoff=self._backoff(lease.tier),
-                is_primary=lease.target is self.primary and not history.is_resumed,
+                is_as_written=lease.target is self.primary and not history.is_resumed,
                 can_refresh=history.can_refresh(lease.candidate),
                 is_answer=attempt.is_deliverable,
             )
@@ -318,7 +317,7 @@ class Call(Generic[T]):
         with self._engine.state.lock:  # A hedge may fail on another thread at the same moment.
             self._scheduler.fail(lease, failure, blame, history, now)
             history.record_failure(lease, failure, blame, unsafe, now)
-            if lease.tier == 0 or attempt.is_deliverable:
+            if lease.tier == 0 or (attempt.is_deliverable and not history.is_ahead(lease)):
                 self._shown = max(attempt, self._shown or attempt, key=self._worth_showing)
         attempt.failure, attempt.is_final = failure, blame.recovery is Recovery.STOP
         attempt.end(now)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from resilience.config.messages import quoted, suggestion
 from resilience.errors import ConfigError
+from resilience.policy.targets import Target
 
 
 class Options(NamedTuple):
@@ -15,6 +16,9 @@ class Options(NamedTuple):
     max_retries: int | None = None
     priority: int | None = None
     only: frozenset[str] | None = None
+
+    def allows(self, target: Target) -> bool:
+        return self.only is None or not target.is_substitute or target.provider.name in self.only
 
     def within(self, outer: "Options") -> "Options":
         """These, with the outer ones for what is unset. `only` can be narrowed but not widened."""

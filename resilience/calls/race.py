@@ -3,8 +3,8 @@
 The first attempt runs where the call does, so a call that is not slow pays for one timer and no
 more. At each delay, the timer starts a task or a worker with a hedge, which is replaced if it
 fails. Winning cancels the others' tokens, which closes their connections. The race ends when every
-attempt has stopped, so a hedge may outlive a first attempt that has failed. It is then hedged in
-its turn. But if the first attempt's failure forbids a fallback, the hedges are cancelled.
+attempt has stopped, so a hedge may outlive a first attempt that has failed. That hedge is then
+hedged itself. But if the first attempt's failure ends the call, the hedges are cancelled.
 """
 
 import threading
@@ -46,7 +46,7 @@ class Race(Generic[T]):
     async def run(self) -> Attempt[T]:
         """The winner, or the first attempt if all have failed."""
         first = self._first
-        first.on_output, first.token.is_urgent = self._claim, True
+        first.on_output = self._claim
         self._watch(first)
         try:
             await self._run(first)
@@ -112,6 +112,7 @@ class Race(Generic[T]):
         """Start hedges if this attempt is slow."""
         watchdog.forget(self._on_timer)
         self._slow, self._delays = attempt, self._delays_of(attempt.lease)
+        attempt.token.is_urgent |= bool(self._delays)
         self._set_timer()
 
     def _set_timer(self) -> None:

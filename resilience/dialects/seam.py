@@ -11,7 +11,7 @@ from typing import Any
 from resilience.dialects.overlap import CannotSplice, Overlap
 from resilience.dialects.payloads import Json, objects
 
-# A new turn never opens with a space. The repeat, which is dropped, shows whether one belongs.
+# A new message never opens with a space. Repeating the last words shows if one belongs at the join.
 INSTRUCTION = (
     "Your answer was cut off. Write the rest of it. Begin with its last few words, exactly as "
     "they were, and add no preamble."

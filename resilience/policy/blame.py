@@ -6,7 +6,8 @@ A request's failure changes no health.
 
 Evidence has a strength. Codes, statuses and headers are the provider's word about the key that
 was sent. Prose may be an echo of the request, and a target that fails one request may serve every
-other. A block that rests on either is only a doubt, until a different request confirms it.
+other. So a block that rests on prose, or on a target's failure, is only a doubt until a different
+request confirms it.
 """
 
 from enum import Enum, auto
@@ -108,24 +109,24 @@ def assign_blame(
     now: float,
     *,
     backoff: float,
-    is_primary: bool,
+    is_as_written: bool,
     can_refresh: bool,
     is_answer: bool,
 ) -> Blame:
-    """`is_primary` marks the caller's own request, and `is_answer` a model's empty answer."""
+    """`is_as_written` marks the caller's own request, and `is_answer` a model's empty answer."""
     culprit, recovery, reason = culprit_of(failure), recovery_for(failure), failure.reason
     key = lease.key
     if is_answer and culprit is Culprit.TARGET:
         culprit = Culprit.NOTHING
     if recovery is Recovery.STOP:
         # A fallback that can't take the request says nothing about the other targets.
-        only_here = not is_primary and reason is not Reason.CONTENT_POLICY
+        only_here = not is_as_written and reason is not Reason.CONTENT_POLICY
         goes_on = only_here or reason in limits.fallback_on
         return Blame(culprit, Recovery.LEAVE if goes_on else Recovery.STOP)
     if recovery in (Recovery.SHRINK, Recovery.LEAVE):
         return Blame(culprit, recovery)
     if reason is Reason.AUTH and key.own:  # The operator's keys must not serve a refused tenant.
-        return Blame(culprit, Recovery.STOP if is_primary else Recovery.LEAVE)
+        return Blame(culprit, Recovery.STOP if is_as_written else Recovery.LEAVE)
     if reason is Reason.AUTH and can_refresh:
         return Blame(culprit, Recovery.REFRESH_KEY)
     stated = failure.retry_after or 0.0  # "Retry after 0" would burn every retry at once.

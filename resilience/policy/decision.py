@@ -10,7 +10,8 @@ Each tier of the route makes its best offer (see `offers.py`).
    waits left before a fallback, the wait is short, and nothing says that the target is down.
 3. If no later tier is free, the call waits for whichever tier is ready first, provided that the
    wait fits the cap, the retries and the deadline.
-4. Before it gives up, or waits on a circuit, it looks once more without the guesses.
+4. Before it gives up, or waits on a circuit, it looks once more as a last resort. That look
+   ignores what is only guessed: the pace, and blocks whose length no provider stated.
 
 Work that costs something is asked for only once a candidate is chosen: making a fallback's
 request, and fetching a key. Either may rule the candidate out, so the decision is asked again.
@@ -43,7 +44,7 @@ class Wait(NamedTuple):
     for_others: bool = False  # Another call's progress ends it, and `seconds` is only a bound.
 
     def delay(self, now: float) -> float:
-        """What to announce. How long the calls ahead will take is unknown, so it is the least."""
+        """What to announce. Behind other calls, only the shortest possible wait is known."""
         is_sliced = self.for_others or self.offer.candidate.key.source
         return max(self.offer.ready_at - now, 0.0) if is_sliced else self.seconds
 
@@ -144,7 +145,7 @@ class _Choice(NamedTuple):
         return self._earliest(wait, others)
 
     def _beats_backing_off(self, other: Offer, here: Offer) -> bool:
-        """A target that was only blocked does. One that has been failing like this one does not."""
+        """Whether `other` is worth moving to. One that has been failing like `here` is not."""
         has_failed = other.candidate.target in self.history.failed
         return _is_target_blocked(here) or not has_failed or other.obstacle is Obstacle.BLOCK
 

@@ -4,8 +4,8 @@ There are two causes. With `hedging.enabled`, a hedge cuts the tail of the laten
 budget. Under a deadline, a rescue keeps one hung attempt from using up all of the time. A rescue
 needs no budget, but goes only to another target, and only when the attempt is far overdue.
 
-The budget belongs to the target that the caller names, wherever its calls are served. So the calls
-that avoid a slow target still pay for hedging the trials of it.
+The budget belongs to the target that the caller names, wherever its calls are served. So while that
+target is degraded, the calls that go to a fallback still earn the hedges that its trials need.
 """
 
 from dataclasses import replace
@@ -58,13 +58,11 @@ def hedge_offer(offers: Offers, first: Lease) -> Offer | None:
             return False
         if history.to_compact and history.has_tried(target):  # It would overflow again.
             return False
-        if first.is_hedge and target is first.target:  # A hedge is not doubled where it hangs.
+        # A hedge is neither doubled where one hangs, nor repeated at a target that has failed.
+        earlier = [one for one in history.attempts if one.is_hedge and one.target is target]
+        if any(target in history.failed or not one.is_returned for one in earlier):
             return False
-        if not is_overdue:
-            return True
-        if target is first.target:
-            return has_budget and not first.hedges
-        return all(hedge.is_returned for hedge in first.hedges if hedge.target is target)
+        return not is_overdue or target is not first.target or (has_budget and not first.hedges)
 
     offers = replace(offers, for_hedge=history.retries < limits.max_retries)
     count = len(history.route.tiers)

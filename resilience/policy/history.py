@@ -29,7 +29,7 @@ class History:
     tier = 0  # Where the call is. A hedge moves it only by winning.
     failure: Failure | None = None  # The latest.
     hopeless: str | None = None  # Why nothing more may be sent.
-    unsafe_because: str | None = None  # Why, if it is that the request may have been processed.
+    unsafe_because: str | None = None  # It is set if the request may have been processed.
     failed_at = -inf
     deadlines: Mapping[str, float] = {}  # By the names of their settings.
     deadline = inf  # The earliest of them.
@@ -99,13 +99,15 @@ class History:
         return candidate.target in self.failed or candidate in self.failed
 
     def is_ahead(self, lease: Lease) -> bool:
-        """Whether it is a hedge on a fallback that the call itself has not come to."""
-        return lease.tier > self.tier
+        """Whether it is a hedge with no output yet, on a fallback that the call has not come to."""
+        return lease.tier > self.tier and lease.latency is None
 
-    def has_other_than(self, candidate: Candidate) -> bool:
-        """Whether the route has another candidate that has not failed."""
-        candidates = (other for tier in self.route.tiers for other in tier.candidates)
-        return any(other is not candidate and not self.is_resend(other) for other in candidates)
+    def alternatives_to(self, candidate: Candidate) -> list[Target]:
+        """The targets of the route's other candidates that have not failed or been passed over."""
+        tiers = self.route.tiers if self.limits.enabled else ()
+        others = (other for tier in tiers for other in tier.candidates if other is not candidate)
+        targets = (other.target for other in others if not self.is_resend(other))
+        return [one for one in targets if one not in self.skipped and one not in self.ruled_out]
 
     @property
     def latest_target(self) -> Target:

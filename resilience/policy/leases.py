@@ -18,14 +18,14 @@ class Lease:
     limited_resource = ""  # What an ordinary API's 429 says that the limit is on.
     is_probe = False  # Of an open circuit.
     probed_blocks: tuple[Scope, ...] = ()
-    last_resort = False  # It goes out against a guessed block.
+    last_resort = False  # It may go out against a block whose length no provider stated.
     is_first = True  # The call has not tried this target before.
     is_resend = False  # It counts against `retry.budget`.
     is_trial = False  # Of a degraded target.
-    well_at = inf  # When a trial's target was due back, if the trial has put that off.
+    well_at = inf  # A trial that may hang extends `Degraded.until`. This is the old value.
     is_hedge = False
     hedges: "tuple[Lease, ...]" = ()  # Those that were started beside it.
-    is_settled = False  # No more may be.
+    is_settled = False  # No more hedges may start.
     rescue_after = inf
 
     # What the attempt found, for the scheduler.

@@ -54,7 +54,7 @@ class Offer:
 
 @dataclass(slots=True)
 class Offers:
-    """Health as one call sees it. As a last resort, guesses are left out: they may be stale."""
+    """Health as one call sees it. A last resort ignores the pace and blocks of guessed length."""
 
     history: History
     health: Health

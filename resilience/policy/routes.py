@@ -13,7 +13,7 @@ from resilience.policy.providers import Provider, Providers
 from resilience.policy.targets import Target, Tier
 
 _CACHED = 1024  # Calls repeat their models and paths.
-_LONGEST_CACHED_MODEL = 512
+_LONGEST_CACHED_MODEL = 512  # No real name is longer, and a caller may send one of any size.
 
 
 class Route:

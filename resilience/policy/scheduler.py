@@ -149,7 +149,8 @@ class Scheduler:
             if failure.caller_timeout and not failure.unprocessed:
                 health.statistics.record_timed_out(lease, limits, now)
             if blame.culprit is Culprit.TARGET:
-                if not health.circuits.get(target.circuit, now):  # An outage is no brown-out.
+                # Failures under an open circuit don't count towards degrading the target.
+                if not health.circuits.get(target.circuit, now):
                     health.statistics.record_failure(lease, limits, now)
                 is_first = target not in history.failed
                 health.circuits.record_failure(lease, failure, is_first, limits, now)

@@ -40,7 +40,7 @@ _GOOD_TRIALS = 8  # A target that fails half of its requests passes once in 256 
 _LOST_IN_A_ROW = 4  # Where one request in 25 stalls, that happens once in 400,000 calls.
 _TIMED_OUT_IN_A_ROW = 8  # A caller's own timeout may just be too short, so it takes more of these.
 _FEWEST_WITNESSES = 3  # One or two failures of other tenants may be chance.
-_SAMPLES, _FEWEST_SAMPLES = 128, 10
+_SAMPLES, _FEWEST_SAMPLES = 128, 10  # With fewer than ten, a 90th percentile means nothing.
 _ALLOWANCE, _MOST_SAVED = 5.0, 10.0  # A budget starts with enough to find a slow target out.
 
 

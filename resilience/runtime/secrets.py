@@ -10,6 +10,7 @@ _SHORTEST_KEY = 4  # Cutting out a shorter one would only garble the text.
 _TELLING = 8  # A shorter start of a key gives little away, and could be an ordinary word.
 # PHP, Gson and .NET each escape one of base64's characters.
 _JSON_ESCAPES = ("/", r"\/"), ("=", r"\u003d"), ("+", r"\u002B")
+_may_be_escaped = re.compile(r"[^\w.~-]", re.ASCII).search
 _KEY_SHAPES = (
     r"\b(?:sk-|gsk_|xai-|hf_|gh[pousr]_|AIza|ya29\.|eyJ)[\w.\-]{12,}"
     r"|(?<=Bearer )[\w.\-=+/]{12,}"
@@ -23,9 +24,9 @@ def fingerprint(secret: str) -> str:
 
 def spellings(secrets: Iterable[str]) -> list[str]:
     """Each key as a server may quote it, also in a URL or in JSON. The longest come first."""
-    forms: set[str] = set()
-    for secret in secrets:
-        forms |= {secret, quote(secret, errors="replace"), quote_plus(secret, errors="replace")}
+    forms = set(secrets)
+    for secret in [*filter(_may_be_escaped, forms)]:
+        forms |= {quote(secret, errors="replace"), quote_plus(secret, errors="replace")}
         forms |= {secret.replace(*escape) for escape in _JSON_ESCAPES}
     return sorted(forms, key=len, reverse=True)
 

@@ -171,7 +171,8 @@ def shut_down(network_stream: Any) -> None:
     """Wake whichever thread or task is blocked on a connection, and end the connection."""
     with suppress(OSError, ValueError, AttributeError, RuntimeError):  # It is closed already.
         if not hasattr(network_stream, "get_extra_info"):  # It is urllib3's response.
-            network_stream.shutdown()
+            if network_stream.connection:  # One that has been read to its end is back in the pool.
+                network_stream.shutdown()
             return
         theirs = network_stream.get_extra_info("socket")
         # A duplicate reaches below TLS, and below an event loop that guards its sockets.

@@ -34,7 +34,7 @@ async def send(
     if not token.is_urgent:
         token.on_cancel(sending.break_off)
         return sending.run()
-    # What can't be broken off must time out. A connection that looks open may be made anew.
+    # What can't be broken off must time out. The pool may always have to connect again.
     is_open = compat.can_break_off(transport, request.url)
     stages = _OPENING if is_open or compat.shares_connections(transport) else _ALL_STAGES
     theirs, bound = request.extensions.get("timeout", {}), max(token.seconds_left(), 0) + _TRY_AGAIN

@@ -57,8 +57,9 @@ class Preparation:
                 removed = Change("input.*.encrypted_content", "removed")
                 dropped, repairs = (*made.dropped, "reasoning"), (*made.repairs, removed)
                 return made._replace(dropped=dropped, repairs=repairs)
-        # A continuation is asked for afresh, since the seam follows the latest request for it.
-        if self.seam or (target not in self._made and self._has_lessons(target)):
+        if self.seam:  # It is made afresh, since the seam remembers only the latest continuation.
+            return self._make(target, body)
+        if target not in self._made and self._has_lessons(target):
             self.make(target, body)
         return self._made.get(target) or as_written(request)
 

@@ -1,6 +1,7 @@
 """A second attempt beside a slow one. A hung request never answers, so no test races a clock."""
 
 import threading
+import time
 
 import httpx
 import pytest
@@ -11,7 +12,8 @@ from tests.calls import runtimes
 from tests.calls.runtimes import HANG, STALL, open_connections, route_of, tracked
 from tests.real_servers import eventually
 from tests.reporting.test_telemetry import Observer
-from tests.support import HELLO, KEYS, LONG_429, SDK_ERRORS
+from tests.support import HELLO, KEYS, LONG_429, SDK_ERRORS, sse
+from tests.transport.test_answers import chat_ending
 
 runtime, loop, make = runtimes.runtime, runtimes.loop, runtimes.make
 in_one_runtime = pytest.mark.parametrize("runtime", ["asyncio"])
@@ -367,3 +369,35 @@ def test_a_hedge_that_hangs_after_the_first_attempt_has_failed_is_hedged_too(mak
     fake.always(setting(is_hedged, HANG), provider="spare")
     text, receipt = tracked(caller.ask)
     assert (text, route_of(receipt)) == (HELLO, ["openai", "+spare", "+openai"])
+
+
+@in_one_runtime
+def test_a_hedge_is_not_doubled_after_another_has_failed(make, fake):
+    caller = make(chain=CHAIN, hedging=SOON, retries_before_fallback=0, base_delay_ms=200)
+    fake.always(Error(503), provider="openai")
+    fake.always(Reply(delay=0.8), provider="spare")
+    text, receipt = tracked(caller.ask)
+    assert (text, route_of(receipt).count("+spare")) == (HELLO, 1)
+
+
+@in_one_runtime
+def test_a_buffered_hedge_that_has_won_ends_the_call_when_it_is_filtered(make, fake):
+    caller = make(chain=CHAIN, hedging=SOON, streams={"after_output": "buffer"})
+    output = b'data: {"choices": [{"index": 0, "delta": {"content": "Some"}}]}\n\n'
+    refusal = b'data: {"error": {"code": "content_filter", "message": "Filtered."}}\n\n'
+    fake.script(HANG, provider="openai")
+    pieces = (time.sleep(0.1) or piece for piece in (output, refusal))
+    fake.script(Raw(200, pieces, headers=sse().headers), provider="spare")
+    with pytest.raises(SDK_ERRORS, match="Filtered"):
+        caller.stream()
+    assert [seen.provider for seen in fake.requests] == ["openai", "spare"]
+
+
+@in_one_runtime
+def test_a_hedges_empty_refusal_does_not_hide_the_primarys_error(make, fake):
+    caller = make(chain=CHAIN, hedging=SOON)
+    fake.script(Error(400, "bad parameter", delay=0.4), provider="openai")
+    fake.always(chat_ending("content_filter", stream=False), provider="spare")
+    with pytest.raises(SDK_ERRORS, match="bad parameter"):
+        caller.ask()
+    assert len(fake.requests) == 2

@@ -177,9 +177,28 @@ def test_a_hung_key_source_gets_half_of_the_deadline_and_is_then_avoided(make, o
 
 
 @in_one_runtime
-def test_a_slow_key_source_with_no_alternative_gets_all_of_the_deadline(make):
+@pytest.mark.parametrize(
+    ("settings", "only"),
+    [
+        ({}, None),
+        ({"chain": ["spare/big"]}, "openai"),
+        ({"chain": PATIENT, "enabled": False}, None),
+    ],
+    ids=["no chain", "only", "no retries"],
+)
+def test_a_slow_key_source_with_no_alternative_gets_all_of_the_deadline(make, settings, only):
     providers = {"openai": {"credentials": [lambda: time.sleep(1.1) or "a-slow-key"]}}
-    assert make(providers=providers, deadline_ms=2000).ask() == HELLO
+    with resilience.override(only=only):
+        assert make(providers=providers, deadline_ms=2000, **settings).ask() == HELLO
+
+
+@in_one_runtime
+def test_a_rescue_that_fails_is_not_repeated(make, fake):
+    caller = warmed_up(make(chain=["spare/big", "last/m"], deadline_ms=4000, base_delay_ms=0))
+    fake.always(Error(500))
+    fake.script(Reply("Slow.", delay=1.5), provider="openai")
+    text, receipt = tracked(caller.ask)
+    assert (text, route_of(receipt)) == ("Slow.", ["openai", "+spare", "+last"])
 
 
 @pytest.mark.parametrize(("wait", "served_by"), [(4, "openai/m"), (6, "spare/big")])

@@ -480,3 +480,12 @@ def test_a_websocket_works_and_closing_leaves_nothing_behind(loop, policy, fake)
         gc.collect()
     ours = loop.get_loop()  # What earlier tests left on their own loops may be collected too.
     assert [w.message for w in caught if getattr(w.source, "_loop", ours) is ours] == []
+
+
+def test_closing_a_response_spares_the_next_request_on_its_connection(fake):
+    """urllib3 reads a short body ahead and frees its connection, which 2.4 would still shut."""
+    with resilience.Resilience() as policy, policy.wrap(requests.Session()) as session:
+        fake.script(Raw(200, b"x" * 100), lambda _: first.close() or Raw(200, b"posted", delay=0.1))
+        first = session.get(fake.url, stream=True)
+        next(first.iter_content(10))
+        assert session.post(fake.url, data="x").text == "posted"

@@ -81,7 +81,7 @@ class Scene:
         assert isinstance(lease, Lease)
         history.record_attempt(lease)
         failure, backoff = Failure(reason, retry_after), limits.backoff(history.retries + 1)
-        facts = {"is_primary": lease.tier == 0, "can_refresh": False, "is_answer": False}
+        facts = {"is_as_written": lease.tier == 0, "can_refresh": False, "is_answer": False}
         blame = assign_blame(failure, lease, limits, self.now, backoff=backoff, **facts)
         self.scheduler.fail(lease, failure, blame, history, self.now)
         history.record_failure(lease, failure, blame, None, self.now)

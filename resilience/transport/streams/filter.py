@@ -150,7 +150,7 @@ class EventFilter:
 
     def _written(self, events: list[Json]) -> list[bytes]:
         if self._continues and self.seam:
-            # Only after a prefill does an ordinary finish alone mean that nothing was missing.
+            # An empty continuation counts as complete only after a prefill, with a usual finish.
             is_empty = self.progress.finishes and not self.progress.output
             if is_empty and (self.seam.asked_in_words or self.watcher.declined):
                 raise CannotSplice("the continuation ended with no output")
