@@ -20,7 +20,7 @@ from resilience.runtime.drivers import ASYNC, SYNC, finish
 from resilience.runtime.forks import renew_after_fork
 from resilience.runtime.recent import Recent
 from resilience.sessions.turns import Busy, LeasedTurn, Turn
-from resilience.transport.pools import GivenTransport, OwnPools, pools_under
+from resilience.transport.connections import GivenTransport, OwnConnections, connections_under
 from resilience.transport.transport import Transport
 
 if TYPE_CHECKING:
@@ -71,8 +71,9 @@ class Resilience:
         self, inner: object = None, *, role: str | None = None, priority: int = 0
     ) -> Transport:
         """A transport for any httpx or httpx2 client, sync or async, that sends with `inner`."""
-        pools = pools_under(inner) or (OwnPools() if inner is None else GivenTransport(inner))
-        return Transport(self._engine, pools, checked_options(role, priority=priority))
+        below = connections_under(inner)
+        connections = below or (OwnConnections() if inner is None else GivenTransport(inner))
+        return Transport(self._engine, connections, checked_options(role, priority=priority))
 
     def call(
         self,

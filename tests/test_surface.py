@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import graphlib
 import inspect
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -17,7 +18,7 @@ import resilience.strategies
 import resilience.testing
 from resilience.cli.main import _parser
 from resilience.config.loading import _sections_in
-from resilience.reporting.receipts import Attempt
+from resilience.reporting.receipts import AttemptSummary
 
 PACKAGE = Path(resilience.__file__).parent
 # Each may import only from those before it.
@@ -60,7 +61,7 @@ def surface():
     for module in (resilience, resilience.testing, resilience.strategies):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    yield from describe("attempt", Attempt)
+    yield from describe("attempt", AttemptSummary)
     for event in resilience.Event.__subclasses__():
         yield f"event {event.type}{signature(event)}"
     for name, command in _parser()._subparsers._group_actions[0].choices.items():
@@ -121,6 +122,19 @@ def test_a_hidden_circle_would_be_found(tmp_path):
     (tmp_path / "b.py").write_text(f"def late():\n    from {tmp_path.name} import a")
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(import_graph(tmp_path)).prepare()
+
+
+@pytest.mark.parametrize(
+    "concept", ["Request", "Target", "Route", "Health", "Lease", "Attempt", "Call"]
+)
+def test_each_concept_has_one_home(concept):
+    homes = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        for path in PACKAGE.rglob("*.py")
+        if re.search(rf"(?m)^class {concept}\b", path.read_text("utf-8"))
+    }
+    users_view = getattr(resilience, concept).__module__ if concept in resilience.__all__ else None
+    assert len(homes - {users_view}) == 1
 
 
 def test_only_the_edges_import_an_http_library():

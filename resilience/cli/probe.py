@@ -21,7 +21,7 @@ from resilience.policy.targets import Target, Tier
 from resilience.reporting.receipts import Receipt, track
 from resilience.runtime.clock import REAL_TIME
 from resilience.runtime.secrets import redact
-from resilience.transport.pools import OwnPools
+from resilience.transport.connections import OwnConnections
 from resilience.transport.transport import Transport
 
 _LIMITS = Options(deadline_ms=30_000, max_retries=0)  # A cold model may take this long to load.
@@ -71,7 +71,7 @@ def probe(setup: Setup, stops: Iterable[Stop], say: Callable[[str, str], None]) 
     probes, rows = _plan(setup, stops), []
     engine = Engine(_for_probing(setup.config), REAL_TIME, None)
     engine.setup.providers = setup.providers  # The stops' targets belong to these.
-    with closing(Transport(engine, OwnPools(), _LIMITS)) as transport, _without_warnings():
+    with closing(Transport(engine, OwnConnections(), _LIMITS)) as transport, _without_warnings():
         for number, (stop, key, known) in enumerate(probes, 1):
             name, label = stop.target.name, key.label if key else None
             say(f"[{number}/{len(probes)}] {name}{f' key {label}' if label else ''}:", " ")

@@ -11,15 +11,15 @@ import httpx
 
 from resilience.errors import ResilienceError
 from resilience.runtime.secrets import REDACTED
+from resilience.transport.connections import Connections
 from resilience.transport.libraries import also
-from resilience.transport.pools import Pools
 
 USED_UP = "the body is used up, and was larger than uploads.max_replay_bytes"
 _FRAMING = {"content-length", "transfer-encoding"}
 _DEEPEST_CAUSE = 8  # requests nests an error four deep. The limit also ends a circle of causes.
 
 
-class SessionSender(Pools):
+class SessionSender(Connections):
     """Sends the attempts of one request. The session owns the connections."""
 
     def transport_for(self, request: httpx.Request, is_async: bool) -> object:

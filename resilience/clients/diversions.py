@@ -10,8 +10,8 @@ from resilience.clients.repeats import guard_against_repeats
 from resilience.config.urls import origin_of
 from resilience.policy.providers import Providers
 from resilience.transport import compat
+from resilience.transport.connections import ClientConnections, connections_under
 from resilience.transport.outgoing import IS_ATTEMPT
-from resilience.transport.pools import ClientPools, pools_under
 
 if TYPE_CHECKING:
     import httpx
@@ -39,7 +39,7 @@ def _is_provider(providers: Providers, url: httpx.URL) -> bool:
 
 def _has_policy(transport: object, depth: int = _DEEPEST_NESTING) -> bool:
     """A policy's transport may lie inside another, such as one that logs or traces."""
-    if pools_under(transport):
+    if connections_under(transport):
         return True
     return depth > 0 and any(
         _has_policy(part, depth - 1)
@@ -57,13 +57,13 @@ class _ToPolicy(compat.Diversion):
     def handle_request(self, request: httpx.Request) -> Any:
         if IS_ATTEMPT in request.extensions:
             return self.own.handle_request(request)
-        transport = self._wrapping.transport(ClientPools(self._client))
+        transport = self._wrapping.transport(ClientConnections(self._client))
         with guard_against_repeats(request, self._wrapping.engine) as note:
             return note(transport.handle_request(request))
 
     async def handle_async_request(self, request: httpx.Request) -> Any:
         if IS_ATTEMPT in request.extensions:
             return await self.own.handle_async_request(request)
-        transport = self._wrapping.transport(ClientPools(self._client))
+        transport = self._wrapping.transport(ClientConnections(self._client))
         with guard_against_repeats(request, self._wrapping.engine) as note:
             return note(await transport.handle_async_request(request))

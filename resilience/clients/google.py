@@ -6,11 +6,11 @@ from typing import Any
 from resilience.clients.http import Wrapping, bare_copy, replace_attributes, require
 from resilience.errors import UnsupportedClient
 from resilience.transport import compat
+from resilience.transport.connections import ClientConnections
 from resilience.transport.libraries import library_of
-from resilience.transport.pools import ClientPools
 
 
-class _PoolsPerLoop(ClientPools):
+class _ConnectionsPerLoop(ClientConnections):
     """The SDK's default async client keeps an inner client for each event loop."""
 
     def transport_for(self, request: Any, is_async: bool) -> Any:
@@ -33,7 +33,7 @@ def wrap_google(client: Any, wrapping: Wrapping) -> Any:
     async_http = wrapping.twin(
         api._async_httpx_client,
         owner=client,
-        pools=_PoolsPerLoop,
+        connections=_ConnectionsPerLoop,
         kind=plain_async if hasattr(api._async_httpx_client, "_per_loop") else None,
     )
     # Naming an async client also keeps the SDK from choosing aiohttp.

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from resilience.calls.engine import Engine
 from resilience.calls.overrides import Options
 from resilience.transport import compat
+from resilience.transport.connections import ClientConnections, Connections, connections_under
 from resilience.transport.libraries import find_library, library_of
-from resilience.transport.pools import ClientPools, Pools, pools_under
 from resilience.transport.transport import Transport
 
 
@@ -15,9 +15,12 @@ class Wrapping(NamedTuple):
     options: Options
 
     def transport(
-        self, pools: Pools, sdk_error: type[Exception] | None = None, owner: object = None
+        self,
+        connections: Connections,
+        sdk_error: type[Exception] | None = None,
+        owner: object = None,
     ) -> Transport:
-        return Transport(self.engine, pools, self.options, sdk_error, owner)
+        return Transport(self.engine, connections, self.options, sdk_error, owner)
 
     def twin(
         self,
@@ -25,18 +28,18 @@ class Wrapping(NamedTuple):
         *,
         owner: object = None,
         sdk_error: type[Exception] | None = None,
-        pools: type[ClientPools] = ClientPools,
+        connections: type[ClientConnections] = ClientConnections,
         kind: type | None = None,
     ) -> Any:
-        """`owner` is kept alive, because its finaliser would close the shared pools."""
+        """`owner` is kept alive, because its finaliser would close the shared connections."""
         require(find_library(type(client)))
         below, *mounted = compat.transports_of(client)
-        earlier = pools_under(below)
+        earlier = connections_under(below)
         # Going straight to the first original keeps repeated wrapping from building a chain.
-        if isinstance(earlier, ClientPools) and isinstance(below, Transport) and not mounted:
+        if isinstance(earlier, ClientConnections) and isinstance(below, Transport) and not mounted:
             shared, owner = earlier, below._owner or owner
         else:
-            shared = pools(client)
+            shared = connections(client)
         options = self.options
         if isinstance(below, Transport):  # Wrapping again must not lift an earlier `only`.
             options = options.within(Options(only=below._options.only))

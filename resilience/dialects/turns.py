@@ -36,14 +36,14 @@ _KINDS_BY_ROLE = {
 
 
 @dataclass(frozen=True)
-class History:
+class Transcript:
     key: str
     entries: list[Json]
     droppable: list[list[int]]
     """Groups of positions in `entries`, oldest first. Each may go, but only as a whole."""
 
 
-def history_of(body: Json) -> History | None:
+def transcript_of(body: Json) -> Transcript | None:
     """None if the body is of no known shape."""
     key = next((key for key in _HISTORY_KEYS if isinstance(dig(body, key), list)), None)
     if key is None:
@@ -54,7 +54,7 @@ def history_of(body: Json) -> History | None:
         return None
     if body.get("previous_response_id") or body.get("conversation"):
         _keep_results_of_stored_calls(entries, kinds)
-    return History(key, entries, _droppable(entries, kinds))
+    return Transcript(key, entries, _droppable(entries, kinds))
 
 
 def requested_output(body: Json) -> int:

@@ -78,7 +78,7 @@ def _fit_stops(draft: Draft) -> None:
     stops = stop if isinstance(stop, list) else [stop]
     if most is not None and len(stops) > most:
         draft.body.pop("stop", None)
-        draft.target.stops([s for s in stops if s and isinstance(s, str)], accepted=False)
+        draft.recipient.stops([s for s in stops if s and isinstance(s, str)], accepted=False)
 
 
 def _fit_fields(draft: Draft) -> None:
@@ -122,7 +122,7 @@ def _without_extras(message: Json, accepted: frozenset[str], draft: Draft) -> Js
     # These two say what the message is, unless they are blank.
     needed = {name for name in ("function_call", "prefix") if message.get(name)}
     extras = [name for name in _MESSAGE_EXTRAS if name not in accepted | needed]
-    draft.target.dropped += [name for name in extras if message.get(name)]
+    draft.recipient.dropped += [name for name in extras if message.get(name)]
 
     def bare_call(call: Json) -> Json:
         if not isinstance(call.get("function"), dict):

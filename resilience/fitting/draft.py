@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from resilience.dialects.payloads import Json
 from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.translation.ids import CallIds
-from resilience.dialects.translation.target import Target
+from resilience.dialects.translation.recipient import Recipient
 from resilience.fitting.reasoning import Reasoning, nearest
 from resilience.fitting.rules import Effort, Rules
 
@@ -23,7 +23,7 @@ class Draft:
     body: Json
     rules: Rules
     primary: Rules
-    target: Target
+    recipient: Recipient
     reasoning: Reasoning | None  # what was asked for
     is_translated: bool
     changes_provider: bool  # False between two accounts of one provider, or two unknown ones
@@ -35,7 +35,7 @@ class Draft:
         return len(makers) == 2 and "" not in makers
 
     def note(self, name: str) -> None:
-        self.target.dropped.append(name)
+        self.recipient.dropped.append(name)
 
     def drop(self, *names: str) -> None:
         for name in names:

@@ -10,7 +10,7 @@ from resilience.dialects.openai_responses.wire import without_reasoning
 from resilience.dialects.payloads import Api, Json, dig, objects, without
 from resilience.dialects.translation.delivery import Delivery, Shape
 from resilience.dialects.translation.errors import CannotCarry, nesting_guard
-from resilience.dialects.translation.target import Target
+from resilience.dialects.translation.recipient import Recipient
 from resilience.dialects.translation.translate import Translation, translate
 from resilience.dialects.turns import call_ids_in
 from resilience.fitting import chat, gemini, messages, reasoning, responses
@@ -20,7 +20,7 @@ from resilience.fitting.rules import Rules
 from resilience.fitting.table import recognise, rules_for
 from resilience.fitting.vendors import in_common_spelling
 
-__all__ = ["CannotCarry", "Destination", "Fitted", "Request", "fit"]
+__all__ = ["CannotCarry", "Destination", "Fitted", "Original", "fit"]
 
 _CHAT: Api = "openai-chat"
 _RESPONSES: Api = "openai-responses"
@@ -41,7 +41,7 @@ _RICH_REPLIES = (
 )
 
 
-class Request(NamedTuple):
+class Original(NamedTuple):
     """What the caller asked, and of whom."""
 
     body: Json
@@ -96,7 +96,7 @@ class _Side(NamedTuple):
         )
 
 
-def fit(request: Request, destination: Destination) -> Fitted:
+def fit(request: Original, destination: Destination) -> Fitted:
     """Raises `CannotCarry`, with the reason, if the destination can't take the request."""
     if not request.body:
         raise CannotCarry("the request's body is not a JSON object")
@@ -106,16 +106,16 @@ def fit(request: Request, destination: Destination) -> Fitted:
         return _fit(request, destination)
 
 
-def _fit(request: Request, to: Destination) -> Fitted:
+def _fit(request: Original, to: Destination) -> Fitted:
     primary = _Side.of(request.provider, request.host, request.model or request.body.get("model"))
     side = _Side.of(to.provider, to.host, to.model, to.cloud)
-    target = Target(to.model or "", request.stream, delivery=Delivery(primary.shape))
+    recipient = Recipient(to.model or "", request.stream, delivery=Delivery(primary.shape))
     # Before as well as after, so that `drop` can remove what would be refused.
-    body = _in_ordinary_form(request._replace(body=without(request.body, *to.drop)), to, target)
+    body = _in_ordinary_form(request._replace(body=without(request.body, *to.drop)), to, recipient)
     api = _choose_api(request, body, to, side.rules)
     translation, changes = None, to.set or {}
     if request.api and api and (api in _APPLY or api != request.api):
-        draft, translation = _draft(request.api, api, body, to, primary, side, target)
+        draft, translation = _draft(request.api, api, body, to, primary, side, recipient)
         draft.refuse(draft.rules["refused"])
         draft.drop(*draft.rules["unsupported"])
         _APPLY[api](draft)
@@ -123,13 +123,13 @@ def _fit(request: Request, to: Destination) -> Fitted:
         translation = translation or _reshaping(api, request.body, draft, side.shape)
     if api == _CHAT and not changes.keys().isdisjoint(chat.LIMITS):
         body = without(body, *chat.LIMITS)  # the entry's limit, under either name, is the only one
-    headers = _headers(request, api or request.family, to, side.rules, target)
+    headers = _headers(request, api or request.family, to, side.rules, recipient)
     body = merged(without(body, *to.drop), changes)
-    dropped = dict.fromkeys(name for name in target.dropped if name not in changes)
+    dropped = dict.fromkeys(name for name in recipient.dropped if name not in changes)
     return Fitted(api, body, translation, headers, tuple(dropped))
 
 
-def _in_ordinary_form(request: Request, to: Destination, target: Target) -> Json:
+def _in_ordinary_form(request: Original, to: Destination, recipient: Recipient) -> Json:
     """The body with the new model's name, less what belongs to the primary's account or cloud."""
     body, family = request.body, request.api or request.family
     keeps_form = to.is_own and not to.cloud  # it goes to the same path, with the model replaced
@@ -137,16 +137,16 @@ def _in_ordinary_form(request: Request, to: Destination, target: Target) -> Json
         body = without(body, "anthropic_version", "anthropic_beta")
         body |= {"stream": True} if request.stream else {}
     if family == _MESSAGES and not to.is_own:
-        target.dropped += [name for name in _ACCOUNT_FIELDS if body.get(name)]
+        recipient.dropped += [name for name in _ACCOUNT_FIELDS if body.get(name)]
         body = without(body, *_ACCOUNT_FIELDS)
     if request.api == _RESPONSES and not (to.is_own or to.is_issuer):
         sealed, body = body, without_reasoning(body)
-        target.dropped += [] if body is sealed else ["reasoning"]
+        recipient.dropped += [] if body is sealed else ["reasoning"]
     in_path = family == "gemini" or (request.model and (keeps_form or family is None))
     return body | {"model": to.model} if to.model and ("model" in body or not in_path) else body
 
 
-def _choose_api(request: Request, body: Json, to: Destination, rules: Rules) -> Api | None:
+def _choose_api(request: Original, body: Json, to: Destination, rules: Rules) -> Api | None:
     apis = (_CHAT, *to.apis) if "ollama" in to.apis else to.apis
     api = request.api
     if apis and not to.is_own and (api or request.family) not in apis:
@@ -165,7 +165,13 @@ def _choose_api(request: Request, body: Json, to: Destination, rules: Rules) -> 
 
 
 def _draft(
-    source: Api, api: Api, body: Json, to: Destination, primary: _Side, side: _Side, target: Target
+    source: Api,
+    api: Api,
+    body: Json,
+    to: Destination,
+    primary: _Side,
+    side: _Side,
+    recipient: Recipient,
 ) -> tuple[Draft, Translation | None]:
     """The body in the destination's format, before the destination's rules."""
     changes_provider = not to.is_own and primary.provider != side.provider
@@ -176,17 +182,17 @@ def _draft(
     if by_entry := reasoning.read(api, to.set or {}):
         asked = by_entry._replace(is_set_by_entry=True)
     if source == _CHAT and (translates or changes_provider):
-        body = in_common_spelling(body, target.dropped)
+        body = in_common_spelling(body, recipient.dropped)
     translation = None
     if translates:
         if to.model is None:
             raise CannotCarry("the request names no model")
-        body, translation = translate(body, source, api, target)
+        body, translation = translate(body, source, api, recipient)
     draft = Draft(
         merged(body, to.set or {}),  # so that the rules see what the entry sets
         side.rules,
         primary.rules,
-        target,
+        recipient,
         asked,
         is_translated=translates,
         changes_provider=changes_provider or translates,
@@ -196,7 +202,7 @@ def _draft(
 
 def _reshaping(api: Api, asked: Json, draft: Draft, own_shape: Shape) -> Translation | None:
     """Within one format, a reply is rewritten only to cut it, or for the next turn's sake."""
-    delivery = draft.target.delivery
+    delivery = draft.recipient.delivery
     if api == _CHAT:
         differs = draft.changes_provider or delivery.shape != own_shape
         harms_next_turn = bool(asked.get("tools")) and delivery.shape != Shape() and differs
@@ -206,7 +212,7 @@ def _reshaping(api: Api, asked: Json, draft: Draft, own_shape: Shape) -> Transla
     if not (delivery.cut_at or harms_next_turn):
         return None
     if _gets_plain_reply(asked):
-        return Translation(asked, api, api, draft.target, call_ids_in(asked))
+        return Translation(asked, api, api, draft.recipient, call_ids_in(asked))
     if delivery.cut_at:
         raise CannotCarry("the target does not take stop, and this kind of reply can't be cut")
     return None
@@ -225,11 +231,11 @@ def _is_function(tool: Json) -> bool:
 
 
 def _headers(
-    request: Request, api: Api | None, to: Destination, rules: Rules, target: Target
+    request: Original, api: Api | None, to: Destination, rules: Rules, recipient: Recipient
 ) -> dict[str, str]:
     betas = betas_in(request.body, request.headers)
     if api != _MESSAGES:
-        target.dropped += ["anthropic-beta"] if betas else []
+        recipient.dropped += ["anthropic-beta"] if betas else []
         return {}
     headers = dict(WIRES[api].headers)
     version = request.headers.get("anthropic-version", "")
@@ -237,5 +243,5 @@ def _headers(
         headers["anthropic-version"] = version
     unwanted = rules["unsupported_betas"] + (() if to.is_own else _ACCOUNT_BETAS)
     kept = [beta for beta in betas if fits_a_header(beta) and not beta.startswith(unwanted)]
-    target.dropped += ["anthropic-beta"] if kept != betas else []
+    recipient.dropped += ["anthropic-beta"] if kept != betas else []
     return headers | ({"anthropic-beta": ",".join(kept)} if kept else {})

@@ -30,7 +30,7 @@ class Scheduler:
         self.arrivals = count()
         self.after_fork()
         renew_after_fork(self)
-        state.on_relief, state.queued_pools = self._wake_all, self._longest_queues
+        state.on_relief, state.longest_queues = self._wake_all, self._longest_queues
 
     def after_fork(self) -> None:
         self.health = Health(self._state)  # The parent's calls in flight and in queues are gone.

@@ -22,7 +22,7 @@ _REQUEST_IDS = (
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptSummary:
     """One request sent. `credential` is a label; `delay_ms` is the wait that came before it."""
 
     target: str
@@ -71,8 +71,8 @@ class AttemptRecord:
         found = next(filter(None, map(self.headers.get, _REQUEST_IDS)), None)
         return printable(redact(found[:200].decode("latin-1"))) if found else None
 
-    def frozen(self) -> Attempt:
-        return Attempt(
+    def frozen(self) -> AttemptSummary:
+        return AttemptSummary(
             self.target,
             self.credential,
             round(self.delay * 1000),
@@ -125,7 +125,7 @@ class Receipt:
         return None if self._record is _NO_CALL else self._record.call_id
 
     @property
-    def attempts(self) -> Sequence[Attempt]:
+    def attempts(self) -> Sequence[AttemptSummary]:
         return [attempt.frozen() for attempt in self._record.attempts]
 
     @property

@@ -2,9 +2,9 @@
 
 from resilience.dialects.payloads import Json, dig, serialise
 from resilience.dialects.turns import (
-    history_of,
     latest_turn_start,
     requested_output,
+    transcript_of,
     without_thinking,
 )
 from resilience.failures.reasons import Failure
@@ -24,20 +24,20 @@ def drop_oldest_turns(body: Json, failure: Failure) -> Json | None:
     So do Claude's thinking blocks, since their signatures cover the messages that were dropped.
     `body` is left as it is; the result shares the messages that it keeps.
     """
-    history = None if failure.output_too_large else history_of(body)
-    if history is None or not history.droppable:
+    transcript = None if failure.output_too_large else transcript_of(body)
+    if transcript is None or not transcript.droppable:
         return None
-    entries = history.entries
-    sizes = [sum(len(serialise(entries[at])) for at in group) for group in history.droppable]
+    entries = transcript.entries
+    sizes = [sum(len(serialise(entries[at])) for at in group) for group in transcript.droppable]
     excess = _excess_size(body, failure) or sum(sizes) / 2
     dropped: set[int] = set()
-    for group, size in zip(history.droppable, sizes, strict=True):
+    for group, size in zip(transcript.droppable, sizes, strict=True):
         dropped.update(group)
         excess -= size
         if excess <= 0:
             break
     kept = [entry for at, entry in enumerate(entries) if at not in dropped]
-    return body | {history.key: _without_stale_thinking(kept, body)}
+    return body | {transcript.key: _without_stale_thinking(kept, body)}
 
 
 def _without_stale_thinking(entries: list[Json], body: Json) -> list[Json]:

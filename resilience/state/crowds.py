@@ -13,8 +13,8 @@ _RENEW_WITH = 0.6  # seconds left, which allows for one late poll
 MOST_COUNTED = 32  # with more writers to one row, their conflicts could pass for an outage
 
 
-def count_in(store: Store, pool: Scope, member: str) -> int:
-    """Count `member` among the pool's processes, and return how many there are."""
+def count_in(store: Store, queue: Scope, member: str) -> int:
+    """Count `member` among the processes that share a queue, and return how many there are."""
     count = 1
 
     def sign(old: str | None, now: float) -> Row | None:
@@ -28,5 +28,5 @@ def count_in(store: Store, pool: Scope, member: str) -> int:
         count = len(roll)
         return rows.write_line(tuple(roll.values()))
 
-    store.change(rows.LEASE, f"queue:{rows.name_of(pool)}", sign)
+    store.change(rows.LEASE, f"queue:{rows.name_of(queue)}", sign)
     return count

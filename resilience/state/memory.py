@@ -27,10 +27,10 @@ class State:
         self.circuits: Recent[Scope, Circuit] = self.tables["circuit"]
         self.doubts: Recent[Scope, Doubt] = self.tables["doubt"]
         self.degraded: Recent[Scope, Degraded] = self.tables["degraded"]
-        self.crowds: dict[Scope, int] = {}  # how many processes queue for a pool of keys
+        self.crowds: dict[Scope, int] = {}  # how many processes share each queue
         self._lines: Recent[str, Line] = Recent(MAX_RECORDS)
         self.on_relief: Callable[[], None] = lambda: None  # called when the store changes a record
-        self.queued_pools: Callable[[], list[Scope]] = list
+        self.longest_queues: Callable[[], list[Scope]] = list
         renew_after_fork(self)
 
     def loading(self) -> Signal | None:

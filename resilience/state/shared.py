@@ -218,7 +218,7 @@ class SharedState(State):
             self._flush()
             self._absorb(self._read())
             self.crowds = {
-                pool: count_in(self._store, pool, self._member) for pool in self.queued_pools()
+                queue: count_in(self._store, queue, self._member) for queue in self.longest_queues()
             }
             if was_down:
                 self._down = False

@@ -21,7 +21,7 @@ class IssuedReply(Reply):
     asked: object = field(default=None, repr=False)
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     id: str
     name: str
     arguments: Json
@@ -52,9 +52,9 @@ class Script(NamedTuple):
         return self.issuer.strict or wanted or dig(asked, "store") is False
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ToolCall]:
         return [
-            Call(self.issuer.call_id(name, self.serial, n), name, dict(arguments))
+            ToolCall(self.issuer.call_id(name, self.serial, n), name, dict(arguments))
             for n, (name, arguments) in enumerate(self.reply.tool_calls)
         ]
 

@@ -124,7 +124,7 @@ def _fit(request: Request, fields: Json, target: Target, is_issuer: bool) -> Fit
             raise CannotCarry("the request has no form that another provider takes")
     apis = provider.cloud.apis(target.model or "") if provider.cloud else provider.apis
     return fit.fit(
-        fit.Request(
+        fit.Original(
             fields,
             endpoint.wire.api if endpoint.wire else None,
             request.is_stream,

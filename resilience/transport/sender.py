@@ -20,11 +20,11 @@ from resilience.repair.draft import Change
 from resilience.runtime.drivers import Driver, run_callback
 from resilience.runtime.secrets import redact
 from resilience.transport import accounts, exchange
+from resilience.transport.connections import Connections
 from resilience.transport.incoming import Incoming
 from resilience.transport.keys import guard_redirect, own_secrets
 from resilience.transport.libraries import also
 from resilience.transport.outgoing import build, sign
-from resilience.transport.pools import Pools
 from resilience.transport.preparation import TOO_LARGE_TO_KEEP, Preparation
 from resilience.transport.request import Request
 
@@ -44,7 +44,7 @@ class HttpSender(Sender[Incoming]):
         engine: Engine,
         setup: Setup,
         driver: Driver,
-        pools: Pools,
+        connections: Connections,
         sdk_error: type[Exception] | None,
         request: Request,
         primary: Target,
@@ -54,7 +54,7 @@ class HttpSender(Sender[Incoming]):
         self.url = request.original.url
         self.is_stream = request.is_stream and request.endpoint.wire is not None
         self.preparation = Preparation(engine, setup, request, primary)
-        self._pools, self._sdk_error = pools, sdk_error
+        self._connections, self._sdk_error = connections, sdk_error
 
     def prepare(self, target: Target) -> str | None:
         return self.preparation.make(target, self.body)
@@ -93,7 +93,7 @@ class HttpSender(Sender[Incoming]):
 
     async def _exchange(self, attempt: Attempt[Incoming], sent: httpx.Request) -> httpx.Response:
         driver, provider = self.driver, attempt.target.provider
-        transport = self._pools.transport_for(sent, driver.is_async)
+        transport = self._connections.transport_for(sent, driver.is_async)
         if span := attempt.span:
             span.sending(sent.method, redact(str(sent.url).partition("?")[0], self.secrets()))
             with span.current():

@@ -11,9 +11,9 @@ from resilience.dialects.bodies import RequestBody
 from resilience.errors import ConfigError
 from resilience.policy.decision import GiveUp
 from resilience.runtime.drivers import ASYNC, SYNC, Driver, finish
+from resilience.transport.connections import Connections
 from resilience.transport.delivery import deliver_answer, deliver_failure
 from resilience.transport.libraries import also, library_of
-from resilience.transport.pools import Pools
 from resilience.transport.routing import find_route, read_request
 from resilience.transport.sender import HttpSender
 from resilience.transport.uploads import load_upload
@@ -39,16 +39,16 @@ class Transport(_Base):
     def __init__(
         self,
         engine: Engine,
-        pools: Pools,
+        connections: Connections,
         options: Options,
         sdk_error: type[Exception] | None = None,
         owner: object = None,
     ) -> None:
         self._engine = engine
-        self._resilience_pools = pools
+        self._resilience_connections = connections
         self._options = options
         self._sdk_error = sdk_error  # The SDK lets its subclasses through unwrapped.
-        self._owner = owner  # A wrapped SDK client, whose finaliser would close the pools.
+        self._owner = owner  # A wrapped SDK client, whose finaliser would close them all.
 
     # Either library's request may come, and gets a response of the same library.
     def handle_request(self, request: Any) -> Any:
@@ -70,8 +70,8 @@ class Transport(_Base):
         except ConfigError as error:  # An SDK might pass it off as a connection error.
             raise also(ConfigError, self._sdk_error)(str(error)) from None
         request, route = find_route(setup, request, options.role, engine.issuers)
-        pools, primary = self._resilience_pools, route.primary
-        sender = HttpSender(engine, setup, driver, pools, self._sdk_error, request, primary)
+        connections, primary = self._resilience_connections, route.primary
+        sender = HttpSender(engine, setup, driver, connections, self._sdk_error, request, primary)
         call = Call(sender, route, options)
         try:
             ending = await call.seek()
@@ -84,10 +84,10 @@ class Transport(_Base):
             raise
 
     def close(self) -> None:
-        self._resilience_pools.close()
+        self._resilience_connections.close()
 
     async def aclose(self) -> None:
-        await self._resilience_pools.aclose()
+        await self._resilience_connections.aclose()
 
     def __enter__(self) -> Self:
         return self

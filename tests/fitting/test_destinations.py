@@ -3,7 +3,7 @@
 import pytest
 
 from resilience.config.known import KNOWN_PROVIDERS
-from resilience.fitting.fit import CannotCarry, Destination, Request, fit
+from resilience.fitting.fit import CannotCarry, Destination, Original, fit
 from resilience.fitting.table import ROWS, recognise
 from tests.dialects.translation.formats import ANTHROPIC, CHAT, GEMINI, HELLO, RESPONSES
 from tests.fitting.bodies import TOOLS, USER
@@ -43,7 +43,7 @@ def test_a_provider_is_known_by_its_host_or_its_name(name, host, provider):
     ],
 )
 def test_features_that_a_cloud_lacks(cloud, fields, reason):
-    request = Request(HELLO[ANTHROPIC] | fields, ANTHROPIC)
+    request = Original(HELLO[ANTHROPIC] | fields, ANTHROPIC)
     assert fit(request, DIRECT._replace(cloud="foundry")).body.items() >= fields.items()
     with pytest.raises(CannotCarry, match=reason):
         fit(request, DIRECT._replace(cloud=cloud))
@@ -53,7 +53,7 @@ def test_headers_and_fields_of_the_primarys_account_stay_with_it():
     betas = "oauth-2025-04-20,files-api-2025-04-14,effort-2025-11-24"
     headers = {"anthropic-version": "2026-10-21", "anthropic-beta": betas}
     body = HELLO[ANTHROPIC] | {"workspace_id": "w", "cache_control": {"type": "ephemeral"}}
-    request = Request(body, ANTHROPIC, headers=headers)
+    request = Original(body, ANTHROPIC, headers=headers)
 
     own = fit(request, DIRECT._replace(is_own=True))
     assert (own.headers, own.body) == (headers, body | {"model": MODEL})
@@ -61,13 +61,13 @@ def test_headers_and_fields_of_the_primarys_account_stay_with_it():
     assert other.headers == headers | {"anthropic-beta": "effort-2025-11-24"}
     assert set(other.dropped) == {"workspace_id", "cache_control", "anthropic-beta"}
     assert fit(request, Destination("openai", "", (CHAT,), "gpt-4.1")).headers == {}
-    assert fit(Request(HELLO[CHAT], CHAT), DIRECT).headers == {"anthropic-version": "2023-06-01"}
+    assert fit(Original(HELLO[CHAT], CHAT), DIRECT).headers == {"anthropic-version": "2023-06-01"}
 
 
 def test_a_clouds_body_is_put_in_the_ordinary_form_unless_it_stays_at_its_path():
     plain = {"messages": [USER], "max_tokens": 9000}
     body = plain | {"anthropic_version": "bedrock-2023-05-31", "anthropic_beta": ["a-1", "b\r\nc"]}
-    request = Request(body, ANTHROPIC, stream=True, model="us.anthropic.claude-opus-5")
+    request = Original(body, ANTHROPIC, stream=True, model="us.anthropic.claude-opus-5")
     moved = fit(request, DIRECT)
     assert moved.body == plain | {"model": MODEL, "stream": True}
     assert moved.headers["anthropic-beta"] == "a-1"
@@ -76,7 +76,7 @@ def test_a_clouds_body_is_put_in_the_ordinary_form_unless_it_stays_at_its_path()
 
 def test_vertex_and_the_gemini_api_each_lose_the_others_settings():
     config = {"routingConfig": {"a": 1}, "enableEnhancedCivicAnswers": True}
-    request = Request(HELLO[GEMINI] | {"generationConfig": config}, GEMINI)
+    request = Original(HELLO[GEMINI] | {"generationConfig": config}, GEMINI)
     google = Destination("google", "", (GEMINI,), "gemini-3-pro")
     assert list(fit(request, google).body["generationConfig"]) == ["enableEnhancedCivicAnswers"]
     vertex = google._replace(cloud="vertex")
@@ -86,16 +86,16 @@ def test_vertex_and_the_gemini_api_each_lose_the_others_settings():
 def test_the_issuer_gets_its_reasoning_back():
     body = {"model": "m", "input": [USER, {"type": "reasoning", "id": "rs_1"}]}
     issuer = Destination("openai", "", (RESPONSES,), "gpt-5", is_issuer=True)
-    assert fit(Request(body, RESPONSES), issuer).body["input"] == body["input"]
+    assert fit(Original(body, RESPONSES), issuer).body["input"] == body["input"]
 
 
 def test_the_primarys_own_provider_is_reached_through_the_right_api():
     own = Destination("openai", "", (CHAT, RESPONSES), "gpt-6-sol", is_own=True)
-    assert fit(Request(HELLO[CHAT] | {"tools": TOOLS}, CHAT), own).api == RESPONSES
+    assert fit(Original(HELLO[CHAT] | {"tools": TOOLS}, CHAT), own).api == RESPONSES
 
 
 def test_an_embedding_changes_only_its_model_and_is_never_translated():
-    request = Request({"model": "a", "input": "Hi", "user": "u"}, None, family=CHAT)
+    request = Original({"model": "a", "input": "Hi", "user": "u"}, None, family=CHAT)
     fitted = fit(request, Destination("mistral", "", (CHAT,), "b"))
     assert (fitted.api, fitted.body) == (None, request.body | {"model": "b"})
     with pytest.raises(CannotCarry, match="translated"):
@@ -104,4 +104,4 @@ def test_an_embedding_changes_only_its_model_and_is_never_translated():
 
 def test_ollamas_own_format_is_not_translated():
     with pytest.raises(CannotCarry, match="no translator"):
-        fit(Request(HELLO[CHAT], "ollama"), DIRECT)
+        fit(Original(HELLO[CHAT], "ollama"), DIRECT)

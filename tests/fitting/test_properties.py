@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from resilience.dialects.endpoints import recognise_post
 from resilience.dialects.payloads import serialise
-from resilience.fitting.fit import CannotCarry, Destination, Request, fit
+from resilience.fitting.fit import CannotCarry, Destination, Original, fit
 from resilience.fitting.rules import EFFORTS
 from tests.dialects.translation.formats import ANTHROPIC, APIS, CHAT, GEMINI, RESPONSES
 from tests.dialects.translation.sdk_types import check_request
@@ -161,7 +161,7 @@ def test_text_tools_limit_and_pairs_are_kept(api, rounds, effort, forced):
     before = json.dumps(body)
     tags = r"<(?:start|system|tool[fg]|(?:said|user|call|result)[\d.]+)>"
     for destination in DESTINATIONS:
-        sent = fit(Request(body, api, model="kimi-k3"), destination).body
+        sent = fit(Original(body, api, model="kimi-k3"), destination).body
         after = json.dumps(sent)
         assert sorted(re.findall(tags, after)) == sorted(re.findall(tags, before))
         assert pairs_in(sent) == pairs_in(body)
@@ -185,7 +185,7 @@ def test_any_body_is_fitted_or_refused_and_left_unchanged(api, data):
     before = serialise(body)
     for destination in DESTINATIONS:
         with contextlib.suppress(CannotCarry):
-            serialise(fit(Request(body, api, model="kimi-k3"), destination).body)
+            serialise(fit(Original(body, api, model="kimi-k3"), destination).body)
     assert serialise(body) == before
 
 
@@ -208,7 +208,7 @@ def test_recorded_requests_are_carried_and_have_the_targets_types():
         for api in set(APIS) - {source} if source in APIS else ():
             try:
                 sent = fit(
-                    Request(row["request"], source), Destination("p", "", (api,), models[api])
+                    Original(row["request"], source), Destination("p", "", (api,), models[api])
                 )
             except CannotCarry:
                 outcomes.append(False)

@@ -9,20 +9,20 @@ from resilience.dialects.translation.arguments import to_object, to_text
 from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.translation.fields import Fields, present
 from resilience.dialects.translation.neutral import (
-    Call,
     JsonOutput,
     Media,
     Mode,
+    NeutralRequest,
     Part,
-    Request,
     Result,
     Role,
     Text,
     Tool,
+    ToolCall,
     ToolChoice,
     Turn,
 )
-from resilience.dialects.translation.target import Ranges, Target, tool_name
+from resilience.dialects.translation.recipient import Ranges, Recipient, tool_name
 
 _HINTS = (
     *("cache_control", "metadata", "service_tier", "user_profile_id", "workspace_id"),
@@ -35,11 +35,11 @@ _RANGES: Ranges = {"temperature": (0, 1), "top_p": (0, 1), "top_k": (0, 2**31 - 
 _TOOL_SEARCH = "tool_search_tool_"  # how the types and names of Anthropic's own search begin
 
 
-def read(body: Fields) -> Request:
+def read(body: Fields) -> NeutralRequest:
     turns = [_read_message(message) for message in body.children("messages")]
     layout.require_user_last(turn.role for turn in turns)
     choice, config = body.child("tool_choice"), body.child("output_config")
-    request = Request(
+    request = NeutralRequest(
         turns=[Turn("system", _read_content(body, "system")), *turns],
         tools=body.each("tools", _read_tool),
         choice=_read_choice(choice) if choice.raw else None,
@@ -80,7 +80,7 @@ def _read_block(block: Fields) -> list[Part]:
             parts = _read_document(block)
         case "tool_use":
             arguments = to_text(block.need("input", dict))
-            parts = [Call(block.need("id", str), block.need("name", str), arguments)]
+            parts = [ToolCall(block.need("id", str), block.need("name", str), arguments)]
         case "tool_result":
             parts = [_read_result(block)]
         case "thinking" | "redacted_thinking":
@@ -165,8 +165,8 @@ def _read_output(form: Fields) -> JsonOutput | None:
     return output
 
 
-def write(request: Request, target: Target) -> Json:
-    system, turns = layout.hoist_system(request.turns, target.dropped)
+def write(request: NeutralRequest, recipient: Recipient) -> Json:
+    system, turns = layout.hoist_system(request.turns, recipient.dropped)
     messages: list[Json] = [
         {"role": turn.role, "content": content}
         for turn in turns
@@ -175,18 +175,18 @@ def write(request: Request, target: Target) -> Json:
     layout.require_user_last(message["role"] for message in messages)
     output = request.output
     if output and output.schema is None:
-        system, output = f"{system}\n\n{target.ask_for_json()}".lstrip(), None
+        system, output = f"{system}\n\n{recipient.ask_for_json()}".lstrip(), None
     return present(
-        model=target.model,
+        model=recipient.model,
         max_tokens=request.max_tokens,
         system=system if system.strip() else None,
         messages=messages,
-        tools=[_write_tool(tool, target) for tool in request.tools],
+        tools=[_write_tool(tool, recipient) for tool in request.tools],
         tool_choice=_write_choice(request) if request.tools else None,
-        output_config=output and {"format": schema.for_output(output, target)},
-        stop_sequences=target.stops(request.stop, accepted=all(map(str.strip, request.stop))),
-        stream=target.stream or None,
-        **target.sampling(request.sampling, _RANGES),
+        output_config=output and {"format": schema.for_output(output, recipient)},
+        stop_sequences=recipient.stops(request.stop, accepted=all(map(str.strip, request.stop))),
+        stream=recipient.stream or None,
+        **recipient.sampling(request.sampling, _RANGES),
     )
 
 
@@ -198,7 +198,7 @@ def _write_content(parts: Sequence[Part]) -> list[Json]:
 def _write_block(part: Part) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
-    if isinstance(part, Call):
+    if isinstance(part, ToolCall):
         arguments = to_object(part.arguments, CannotCarry)
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
     if isinstance(part, Result):
@@ -214,12 +214,12 @@ def _write_block(part: Part) -> Json:
     return {"type": "image", "source": source}
 
 
-def _write_tool(tool: Tool, target: Target) -> Json:
+def _write_tool(tool: Tool, recipient: Recipient) -> Json:
     described = present(name=tool_name(tool.name), description=tool.description)
-    return described | schema.for_tool(tool, target)
+    return described | schema.for_tool(tool, recipient)
 
 
-def _write_choice(request: Request) -> Json | None:
+def _write_choice(request: NeutralRequest) -> Json | None:
     if request.choice is None and request.parallel_calls:
         return None
     choice = request.choice or ToolChoice("auto")

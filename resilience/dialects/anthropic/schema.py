@@ -7,21 +7,21 @@ from resilience.dialects.payloads import Json
 from resilience.dialects.translation import schemas
 from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.translation.neutral import JsonOutput, Tool
-from resilience.dialects.translation.target import Target
+from resilience.dialects.translation.recipient import Recipient
 
 _KEYWORDS = schemas.CORE_KEYWORDS | {"const", "allOf", "default"}
 _LIMITED_KEYWORDS = {"minItems": (0, 1), "format": (*schemas.CORE_FORMATS, "uri")}
 
 
-def for_output(output: JsonOutput, target: Target) -> Json:
+def for_output(output: JsonOutput, recipient: Recipient) -> Json:
     schema = schemas.described(output)
-    schemas.restrict(schema, _is_enforced, target.dropped)
+    schemas.restrict(schema, _is_enforced, recipient.dropped)
     if not _close(schema):
         raise CannotCarry("the target takes no output schema that is recursive or has open objects")
     return {"type": "json_schema", "schema": schema}
 
 
-def for_tool(tool: Tool, target: Target) -> Json:
+def for_tool(tool: Tool, recipient: Recipient) -> Json:
     schema = schemas.parameters(tool.schema)
     if not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf")):
         raise CannotCarry("the target takes no tool schema with a union at its root")
@@ -30,7 +30,7 @@ def for_tool(tool: Tool, target: Target) -> Json:
         keywords = (item for node in schemas.nodes(closed) for item in node.items())
         if _close(closed) and all(_is_enforced(*item) for item in keywords):
             return {"input_schema": closed, "strict": True}
-        target.dropped.append("strict")
+        recipient.dropped.append("strict")
     return {"input_schema": schema}
 
 

@@ -10,20 +10,20 @@ from resilience.dialects.translation.arguments import to_object, to_text
 from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.translation.fields import Fields, present
 from resilience.dialects.translation.neutral import (
-    Call,
     JsonOutput,
     Media,
     Mode,
+    NeutralRequest,
     Part,
-    Request,
     Result,
     Role,
     Text,
     Tool,
+    ToolCall,
     ToolChoice,
     Turn,
 )
-from resilience.dialects.translation.target import Ranges, Target, tool_name
+from resilience.dialects.translation.recipient import Ranges, Recipient, tool_name
 
 _HINTS = ("safety_settings", "labels", "service_tier", "store", "cache_control")
 _CONFIG_HINTS = (
@@ -64,10 +64,10 @@ class SnakeCaseFields(Fields):
         return re.sub(r"[A-Z]", lambda capital: f"_{capital[0].lower()}", key)
 
 
-def read(body: Fields) -> Request:
+def read(body: Fields) -> NeutralRequest:
     system = body.child("system_instruction")
     config, tool_config = body.child("generation_config"), body.child("tool_config")
-    request = Request(
+    request = NeutralRequest(
         turns=[Turn("system", system.each("parts", _read_part)), *_read_contents(body)],
         tools=body.each("tools", _read_tools),
         choice=_read_choice(tool_config.child("function_calling_config")),
@@ -105,7 +105,7 @@ def _read_part(part: Fields) -> list[Part]:
     if "function_call" in part:
         call = part.child("function_call")
         arguments = to_text(call.get("args", dict) or {})
-        parts.append(Call(call.text("id"), call.need("name", str), arguments))
+        parts.append(ToolCall(call.text("id"), call.need("name", str), arguments))
         call.close()
     if "function_response" in part:
         parts.append(_read_result(part.child("function_response")))
@@ -178,29 +178,29 @@ def _read_output(config: Fields) -> JsonOutput | None:
     return None
 
 
-def write(request: Request, target: Target) -> Json:
-    system, turns = layout.hoist_system(request.turns, target.dropped)
+def write(request: NeutralRequest, recipient: Recipient) -> Json:
+    system, turns = layout.hoist_system(request.turns, recipient.dropped)
     layout.require_user_last(turn.role for turn in turns)
     if request.tools and not request.parallel_calls:
-        target.allow_one_call()
-    declarations = [_write_tool(tool, target) for tool in request.tools]
+        recipient.allow_one_call()
+    declarations = [_write_tool(tool, recipient) for tool in request.tools]
     return present(
         systemInstruction=system and {"parts": [{"text": system}]},
         contents=[_write_turn(turn) for turn in turns],
         tools=declarations and [{"functionDeclarations": declarations}],
         toolConfig=request.choice and {"functionCallingConfig": _write_choice(request.choice)},
-        generationConfig=_write_config(request, target),
+        generationConfig=_write_config(request, recipient),
     )
 
 
-def _write_config(request: Request, target: Target) -> Json:
+def _write_config(request: NeutralRequest, recipient: Recipient) -> Json:
     output = request.output
-    sampling = target.sampling(request.sampling, _RANGES)
+    sampling = recipient.sampling(request.sampling, _RANGES)
     return present(
         maxOutputTokens=request.max_tokens,
-        stopSequences=target.stops(request.stop, accepted=len(request.stop) <= _MOST_STOPS),
+        stopSequences=recipient.stops(request.stop, accepted=len(request.stop) <= _MOST_STOPS),
         responseMimeType=output and "application/json",
-        responseJsonSchema=output and output.schema and schema.for_output(output, target),
+        responseJsonSchema=output and output.schema and schema.for_output(output, recipient),
         **{_SAMPLING_NAMES.get(name, name): value for name, value in sampling.items()},
     )
 
@@ -213,7 +213,7 @@ def _write_turn(turn: Turn) -> Json:
 def _write_part(part: Part) -> Json:
     if isinstance(part, Text):
         return {"text": part.text}
-    if isinstance(part, Call):
+    if isinstance(part, ToolCall):
         return write_call(part.id, part.name, to_object(part.arguments, CannotCarry))
     if isinstance(part, Result):
         response = {"error" if part.failed else "output": layout.text_of(part.parts)}
@@ -225,9 +225,9 @@ def _write_part(part: Part) -> Json:
     return {"inlineData": {"mimeType": mime, "data": part.data}}
 
 
-def _write_tool(tool: Tool, target: Target) -> Json:
+def _write_tool(tool: Tool, recipient: Recipient) -> Json:
     if tool.strict:
-        target.dropped.append("strict")
+        recipient.dropped.append("strict")
     return present(
         name=tool_name(tool.name, _TOOL_NAME),
         description=tool.description,

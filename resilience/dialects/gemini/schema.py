@@ -4,7 +4,7 @@ from resilience.dialects.payloads import Json, parse
 from resilience.dialects.translation import schemas
 from resilience.dialects.translation.fields import Fields
 from resilience.dialects.translation.neutral import JsonOutput
-from resilience.dialects.translation.target import Target
+from resilience.dialects.translation.recipient import Recipient
 
 _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _VERBATIM = ("title", "description", "default", "format", "pattern", "minimum", "maximum")
@@ -75,7 +75,7 @@ def _or_null(schema: Json) -> Json:
     return {"anyOf": [schema, {"type": "null"}]}
 
 
-def for_output(output: JsonOutput, target: Target) -> Json:
+def for_output(output: JsonOutput, recipient: Recipient) -> Json:
     schema = schemas.described(output)
-    schemas.restrict(schema, lambda keyword, _: keyword in _OUTPUT_KEYWORDS, target.dropped)
+    schemas.restrict(schema, lambda keyword, _: keyword in _OUTPUT_KEYWORDS, recipient.dropped)
     return schema

@@ -7,18 +7,18 @@ from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.translation.fields import Fields, present
 from resilience.dialects.translation.layout import detach_media, text_of
 from resilience.dialects.translation.neutral import (
-    Call,
     JsonOutput,
     Media,
+    NeutralRequest,
     Part,
-    Request,
     Result,
     Text,
     Tool,
+    ToolCall,
     ToolChoice,
     Turn,
 )
-from resilience.dialects.translation.target import Ranges, Target
+from resilience.dialects.translation.recipient import Ranges, Recipient
 
 # The fields in which OpenAI and the vendors that copy its format turn reasoning on and off.
 REASONING_FIELDS = (
@@ -53,9 +53,9 @@ _RANGES: Ranges = {
 _MOST_STOPS = 4
 
 
-def read(body: Fields) -> Request:
+def read(body: Fields) -> NeutralRequest:
     limits = body.limit("max_completion_tokens"), body.limit("max_tokens")
-    request = Request(
+    request = NeutralRequest(
         turns=[_read_message(message) for message in body.children("messages")],
         tools=[openai_common.read_tool(tool, Fields.child) for tool in body.children("tools")],
         choice=openai_common.read_choice(body, Fields.child),
@@ -72,7 +72,7 @@ def read(body: Fields) -> Request:
     return request
 
 
-def _read_functions(body: Fields, request: Request) -> None:
+def _read_functions(body: Fields, request: NeutralRequest) -> None:
     """The older spelling of tools, whose reply holds one call at most."""
     for function in body.children("functions"):
         schema = function.get("parameters", dict) or {}
@@ -96,7 +96,7 @@ def _read_message(message: Fields) -> Turn:
     else:
         calls = [_read_call(call) for call in message.children("tool_calls")]
         if name := (function := message.child("function_call")).text("name"):
-            calls.append(Call("", name, function.text("arguments")))
+            calls.append(ToolCall("", name, function.text("arguments")))
         parts: list[Part] = [*content, Text(message.text("refusal")), *calls]
         turn = Turn(message.choose("role", openai_common.ROLES), parts)
     message.close(hints=MESSAGE_HINTS, ignored=("parsed",), defaults={"prefix": False})
@@ -132,31 +132,31 @@ def _read_part(part: Fields) -> Text | Media:
     return content
 
 
-def _read_call(call: Fields) -> Call:
+def _read_call(call: Fields) -> ToolCall:
     if call.text("type") not in ("function", ""):
         raise call.unsupported("type")
     function = call.child("function")
-    read_call = Call(call.text("id"), function.need("name", str), function.text("arguments"))
+    read_call = ToolCall(call.text("id"), function.need("name", str), function.text("arguments"))
     function.close(ignored=("parsed_arguments",))
     call.close(hints=("extra_content",), ignored=("index",))
     return read_call
 
 
-def write(request: Request, target: Target) -> Json:
+def write(request: NeutralRequest, recipient: Recipient) -> Json:
     turns = openai_common.turns_for(request)
-    functions = [openai_common.write_function(tool, target) for tool in request.tools]
+    functions = [openai_common.write_function(tool, recipient) for tool in request.tools]
     return present(
-        model=target.model,
+        model=recipient.model,
         messages=[message for turn in turns for message in _write_turn(turn)],
         tools=[{"type": "function", "function": _lean(function)} for function in functions],
         tool_choice=request.choice and _write_choice(request.choice),
         parallel_tool_calls=False if functions and not request.parallel_calls else None,
-        response_format=request.output and _write_output(request.output, target),
-        stop=target.stops(request.stop, accepted=len(request.stop) <= _MOST_STOPS),
-        stream=target.stream or None,
-        stream_options={"include_usage": True} if target.stream else None,
+        response_format=request.output and _write_output(request.output, recipient),
+        stop=recipient.stops(request.stop, accepted=len(request.stop) <= _MOST_STOPS),
+        stream=recipient.stream or None,
+        stream_options={"include_usage": True} if recipient.stream else None,
         max_tokens=request.max_tokens,
-        **target.sampling(request.sampling, _RANGES),
+        **recipient.sampling(request.sampling, _RANGES),
     )
 
 
@@ -170,7 +170,7 @@ def _write_turn(turn: Turn) -> list[Json]:
         calls = [
             write_call(part.id, part.name, part.arguments)
             for part in turn.parts
-            if isinstance(part, Call)
+            if isinstance(part, ToolCall)
         ]
         content = text_of(turn.parts) or None
         return [{"role": turn.role, "content": content, **present(tool_calls=calls)}]
@@ -206,7 +206,7 @@ def _write_choice(choice: ToolChoice) -> Json | str:
     return choice.mode
 
 
-def _write_output(output: JsonOutput, target: Target) -> Json:
+def _write_output(output: JsonOutput, recipient: Recipient) -> Json:
     if output.schema is None:
         return {"type": "json_object"}
-    return {"type": "json_schema", "json_schema": openai_common.write_schema(output, target)}
+    return {"type": "json_schema", "json_schema": openai_common.write_schema(output, recipient)}

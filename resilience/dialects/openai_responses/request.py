@@ -10,18 +10,18 @@ from resilience.dialects.translation.arguments import to_text
 from resilience.dialects.translation.fields import Fields, present, printable
 from resilience.dialects.translation.layout import announce_tools, text_of
 from resilience.dialects.translation.neutral import (
-    Call,
     JsonOutput,
     Media,
+    NeutralRequest,
     Part,
-    Request,
     Result,
     Text,
     Tool,
+    ToolCall,
     ToolChoice,
     Turn,
 )
-from resilience.dialects.translation.target import Ranges, Target
+from resilience.dialects.translation.recipient import Ranges, Recipient
 
 _HINTS = openai_common.HINTS | (
     {"truncation", "context_management", "max_tool_calls"}
@@ -37,7 +37,7 @@ def _flat(fields: Fields, _kind: str) -> Fields:
     return fields
 
 
-def read(body: Fields) -> Request:
+def read(body: Fields) -> NeutralRequest:
     if "message.output_text.logprobs" in body.strings("include"):
         raise body.problem("include", "asks for logprobs, which have no translation")
     if body.strings("include"):
@@ -47,7 +47,7 @@ def read(body: Fields) -> Request:
     else:
         turns = body.each("input", _read_item)
     text = body.child("text")
-    request = Request(
+    request = NeutralRequest(
         turns=[Turn("system", [Text(body.text("instructions"))]), *turns],
         tools=_read_tools(body),
         choice=openai_common.read_choice(body, _flat),
@@ -91,7 +91,7 @@ def _read_search(item: Fields) -> list[Turn]:
     if item.text("type") == "tool_search_call":
         arguments = item.raw.get("arguments", {})
         text = arguments if isinstance(arguments, str) else to_text(arguments)
-        return [Turn("assistant", [Call(call_id, TOOL_SEARCH, text)])]
+        return [Turn("assistant", [ToolCall(call_id, TOOL_SEARCH, text)])]
     found = announce_tools([tool.text("name") for tool in item.children("tools")])
     return [Turn("user", [Result(call_id, [found])])]
 
@@ -101,7 +101,9 @@ def _read_item(item: Fields) -> list[Turn]:
         case "message":
             turn = Turn(item.choose("role", openai_common.ROLES), [*_read_parts(item, "content")])
         case "function_call":
-            call = Call(item.need("call_id", str), item.need("name", str), item.text("arguments"))
+            call = ToolCall(
+                item.need("call_id", str), item.need("name", str), item.text("arguments")
+            )
             turn = Turn("assistant", [call])
         case "function_call_output":
             result = Result(item.text("call_id"), _read_parts(item, "output"), item.text("name"))
@@ -147,27 +149,27 @@ def _read_part(part: Fields) -> Text | Media:
     return content
 
 
-def write(request: Request, target: Target) -> Json:
+def write(request: NeutralRequest, recipient: Recipient) -> Json:
     turns = openai_common.turns_for(request)
     has_instructions = turns[0].role == "system" and len(turns) > 1
     instructions = text_of(turns.pop(0).parts) if has_instructions else None
-    functions = [openai_common.write_function(tool, target) for tool in request.tools]
+    functions = [openai_common.write_function(tool, recipient) for tool in request.tools]
     limit = request.max_tokens and max(request.max_tokens, _LOWEST_LIMIT)
     if limit != request.max_tokens:
-        target.dropped.append("max_tokens")
-    target.stops(request.stop, accepted=False)
+        recipient.dropped.append("max_tokens")
+    recipient.stops(request.stop, accepted=False)
     return present(
-        model=target.model,
+        model=recipient.model,
         instructions=instructions,
         input=[item for turn in turns for item in _write_turn(turn)],
         tools=[{"type": "function", **function} for function in functions],
         tool_choice=request.choice and _write_choice(request.choice),
         parallel_tool_calls=False if functions and not request.parallel_calls else None,
-        text=request.output and {"format": _write_output(request.output, target)},
+        text=request.output and {"format": _write_output(request.output, recipient)},
         max_output_tokens=limit,
         store=False,  # only this format keeps conversations by default
-        stream=target.stream or None,
-        **target.sampling(request.sampling, _RANGES),
+        stream=recipient.stream or None,
+        **recipient.sampling(request.sampling, _RANGES),
     )
 
 
@@ -177,13 +179,13 @@ def _write_turn(turn: Turn) -> list[Json]:
         parts = list(run)
         if is_content:
             items.append({"type": "message", "role": turn.role, "content": _write_content(parts)})
-        items += [_write_tool_item(part) for part in parts if isinstance(part, Call | Result)]
+        items += [_write_tool_item(part) for part in parts if isinstance(part, ToolCall | Result)]
     return items
 
 
-def _write_tool_item(part: Call | Result) -> Json:
+def _write_tool_item(part: ToolCall | Result) -> Json:
     # No item ids: OpenAI would look them up, or ask for the reasoning that went with them.
-    if isinstance(part, Call):
+    if isinstance(part, ToolCall):
         call = {"call_id": part.id, "name": part.name, "arguments": part.arguments}
         return {"type": "function_call", **call}
     output = _write_content(openai_common.marked_if_failed(part))
@@ -210,7 +212,7 @@ def _write_choice(choice: ToolChoice) -> Json | str:
     return {"type": "function", "name": choice.names[0]} if choice.names else choice.mode
 
 
-def _write_output(output: JsonOutput, target: Target) -> Json:
+def _write_output(output: JsonOutput, recipient: Recipient) -> Json:
     if output.schema is None:
         return {"type": "json_object"}
-    return {"type": "json_schema", **openai_common.write_schema(output, target)}
+    return {"type": "json_schema", **openai_common.write_schema(output, recipient)}

@@ -13,8 +13,8 @@ from typing import Literal
 from resilience.dialects.translation.arguments import as_object, is_json
 from resilience.dialects.translation.errors import MalformedReply
 from resilience.dialects.translation.ids import CallIds
+from resilience.dialects.translation.recipient import Recipient
 from resilience.dialects.translation.stops import Cutter
-from resilience.dialects.translation.target import Target
 
 Finish = Literal["stop", "tool_calls", "length", "filtered"]
 Kind = Literal["text", "refusal", "call"]
@@ -64,18 +64,18 @@ Step = tuple[Literal["open", "extend", "close"], Block, str]
 
 
 class Answer:
-    def __init__(self, target: Target, ids: CallIds):
+    def __init__(self, recipient: Recipient, ids: CallIds):
         self.id = ""
-        self.model = target.model
+        self.model = recipient.model
         self.blocks: list[Block] = []
         self.finish: Finish | None = None
         self.stop_sequence: str | None = None
         self.usage: Usage | None = None
-        self.shape = target.delivery.shape
+        self.shape = recipient.delivery.shape
         self._ids = ids
-        self._first_call_only = target.delivery.first_call_only
-        self._json_only = target.delivery.json_only
-        self._cutter = Cutter(target.delivery.cut_at)
+        self._first_call_only = recipient.delivery.first_call_only
+        self._json_only = recipient.delivery.json_only
+        self._cutter = Cutter(recipient.delivery.cut_at)
         self._current = 0
         self._pieces_given: int | None = None  # None until the current block is opened
         self._complete = False

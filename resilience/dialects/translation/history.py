@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from resilience.dialects.translation.errors import CannotCarry
 from resilience.dialects.translation.ids import CallIds
-from resilience.dialects.translation.neutral import Call, Media, Part, Result, Role, Text, Turn
+from resilience.dialects.translation.neutral import Media, Part, Result, Role, Text, ToolCall, Turn
 
 _ALLOWED: dict[Role, tuple[type, ...]] = {
     "system": (Text,),
     "user": (Text, Media, Result),
-    "assistant": (Text, Call),
+    "assistant": (Text, ToolCall),
 }
 
 
@@ -38,7 +38,7 @@ class _History:
     def __init__(self, ids: CallIds):
         self.turns: list[Turn] = []
         self._ids = ids
-        self._unanswered: dict[str, Call] = {}  # the call as it was sent, by its new id
+        self._unanswered: dict[str, ToolCall] = {}  # the call as it was sent, by its new id
         self._results: dict[str, Result | None] = {}
         self._after_results: list[tuple[Role, Part]] = []
 
@@ -48,7 +48,9 @@ class _History:
         elif role == "assistant":
             if any(self._results.values()) or self._after_results:
                 self.require_results()
-            self._append(role, self._register(part) if isinstance(part, Call) else part, separator)
+            self._append(
+                role, self._register(part) if isinstance(part, ToolCall) else part, separator
+            )
         elif self._unanswered:
             self._after_results.append((role, part))
         else:
@@ -58,11 +60,11 @@ class _History:
         if self._unanswered:
             raise CannotCarry("a tool call is not followed by its result")
 
-    def _register(self, call: Call) -> Call:
+    def _register(self, call: ToolCall) -> ToolCall:
         issued = self._ids.issue(call.id)
         self._unanswered[issued] = call
         self._results[issued] = None
-        return Call(issued, call.name, call.arguments if call.arguments.strip() else "{}")
+        return ToolCall(issued, call.name, call.arguments if call.arguments.strip() else "{}")
 
     def _answer(self, result: Result) -> None:
         issued = self._match(result)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from resilience.dialects.translation.errors import CannotCarry
-from resilience.dialects.translation.neutral import Media, Part, Request, Result, Text, Turn
+from resilience.dialects.translation.neutral import Media, NeutralRequest, Part, Result, Text, Turn
 
 
 def text_of(parts: Sequence[Part]) -> str:
@@ -43,7 +43,7 @@ def detach_media(parts: list[Part]) -> list[Part]:
     return results + attachments + [part for part in parts if not isinstance(part, Result)]
 
 
-def narrow_tools(request: Request) -> None:
+def narrow_tools(request: NeutralRequest) -> None:
     """Leaves a choice naming one required tool or none, by removing the tools it rules out."""
     choice = request.choice
     if choice is None:

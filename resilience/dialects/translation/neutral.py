@@ -25,7 +25,7 @@ class Media:
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str
@@ -41,7 +41,7 @@ class Result:
     failed: bool = False
 
 
-Part = Text | Media | Call | Result
+Part = Text | Media | ToolCall | Result
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class JsonOutput:
 
 
 @dataclass
-class Request:
+class NeutralRequest:
     turns: list[Turn]
     tools: list[Tool] = field(default_factory=list)
     choice: ToolChoice | None = None

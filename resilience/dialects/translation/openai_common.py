@@ -14,7 +14,7 @@ from resilience.dialects.translation.neutral import (
     JsonOutput,
     Media,
     Mode,
-    Request,
+    NeutralRequest,
     Result,
     Role,
     Text,
@@ -22,7 +22,7 @@ from resilience.dialects.translation.neutral import (
     ToolChoice,
     Turn,
 )
-from resilience.dialects.translation.target import Target, tool_name
+from resilience.dialects.translation.recipient import Recipient, tool_name
 
 HINTS = frozenset(
     {"metadata", "user", "safety_identifier", "service_tier", "store"}
@@ -138,18 +138,18 @@ def write_usage(usage: Usage, input_name: str, output_name: str) -> Json:
     }
 
 
-def write_function(tool: Tool, target: Target) -> Json:
-    schema, strict = _fit(schemas.parameters(tool.schema), tool.strict, target)
+def write_function(tool: Tool, recipient: Recipient) -> Json:
+    schema, strict = _fit(schemas.parameters(tool.schema), tool.strict, recipient)
     return present(
         name=tool_name(tool.name), description=tool.description, parameters=schema, strict=strict
     )
 
 
-def write_schema(output: JsonOutput, target: Target) -> Json:
+def write_schema(output: JsonOutput, recipient: Recipient) -> Json:
     schema = schemas.plain(output.schema or {})
     if schema.get("type") != "object":
         raise CannotCarry("the target needs an output schema whose root is an object")
-    schema, strict = _fit(schema, output.strict, target)
+    schema, strict = _fit(schema, output.strict, recipient)
     return present(name=output.name, description=output.description, schema=schema, strict=strict)
 
 
@@ -162,7 +162,7 @@ def marked_if_failed(result: Result) -> list[Text | Media]:
     return [Text("The tool failed."), *result.parts] if result.failed else result.parts
 
 
-def turns_for(request: Request) -> list[Turn]:
+def turns_for(request: NeutralRequest) -> list[Turn]:
     """The turns, mentioning JSON if JSON mode is on: OpenAI rejects the request otherwise."""
     turns = list(request.turns)
     if request.output is None or request.output.schema is not None:
@@ -174,14 +174,14 @@ def turns_for(request: Request) -> list[Turn]:
     return turns
 
 
-def _fit(schema: Json, strict: bool, target: Target) -> tuple[Json, bool]:
+def _fit(schema: Json, strict: bool, recipient: Recipient) -> tuple[Json, bool]:
     """The schema, and whether OpenAI's strict mode will take it."""
     if not strict:
         return schema, False
     closed = deepcopy(schema)
     if schemas.close_objects(closed) and all(map(_suits_strict_mode, schemas.nodes(closed))):
         return closed, True
-    target.dropped.append("strict")
+    recipient.dropped.append("strict")
     return schema, False
 
 

@@ -9,15 +9,17 @@ from resilience.dialects.translation.fields import Fields
 from resilience.dialects.translation.history import arrange
 from resilience.dialects.translation.ids import CallIds
 from resilience.dialects.translation.layout import narrow_tools
-from resilience.dialects.translation.neutral import Call
+from resilience.dialects.translation.neutral import ToolCall
+from resilience.dialects.translation.recipient import Recipient
 from resilience.dialects.translation.streaming import StreamReader, StreamWriter
-from resilience.dialects.translation.target import Target
 from resilience.dialects.translation.translators import TRANSLATORS
 
 __all__ = ["CannotCarry", "MalformedReply", "StreamTranslator", "Translation", "translate"]
 
 
-def translate(body: Json, source: Api, api: Api, target: Target) -> tuple[Json, "Translation"]:
+def translate(
+    body: Json, source: Api, api: Api, recipient: Recipient
+) -> tuple[Json, "Translation"]:
     """The body in the format `api`, and the way back for its reply; or raises `CannotCarry`.
 
     `body` is left unchanged. What had to give way is noted in `target`.
@@ -27,26 +29,26 @@ def translate(body: Json, source: Api, api: Api, target: Target) -> tuple[Json, 
             raise CannotCarry(f"{name} has no translator")
     caller, upstream = TRANSLATORS[source], TRANSLATORS[api]
     with nesting_guard(CannotCarry):
-        request = caller.requests.read(caller.fields(body, "", CannotCarry, target.dropped))
+        request = caller.requests.read(caller.fields(body, "", CannotCarry, recipient.dropped))
         parts = (part for turn in request.turns for part in turn.parts)
-        earlier_ids = [part.id for part in parts if isinstance(part, Call)]
+        earlier_ids = [part.id for part in parts if isinstance(part, ToolCall)]
         request.turns = arrange(request.turns, CallIds(upstream.call_prefix))
         narrow_tools(request)
-        target.delivery.first_call_only = request.holds_one_call
-        written = upstream.requests.write(request, target)
-    return written, Translation(body, source, api, target, earlier_ids)
+        recipient.delivery.first_call_only = request.holds_one_call
+        written = upstream.requests.write(request, recipient)
+    return written, Translation(body, source, api, recipient, earlier_ids)
 
 
 class Translation:
     """The way back: from a reply in the format `api` to one that answers what was `asked`."""
 
     def __init__(
-        self, asked: Json, source: Api, api: Api, target: Target, earlier_ids: Iterable[str]
+        self, asked: Json, source: Api, api: Api, recipient: Recipient, earlier_ids: Iterable[str]
     ):
         self._asked = asked
         self._caller = TRANSLATORS[source]
         self._upstream = TRANSLATORS[api]
-        self._target = target
+        self._target = recipient
         self._earlier_ids = tuple(earlier_ids)
 
     def reply(self, payload: Json) -> Json:

@@ -19,14 +19,14 @@ from resilience.dialects.openai_responses import stream as responses_stream
 from resilience.dialects.payloads import Api, Json
 from resilience.dialects.translation.answer import Answer
 from resilience.dialects.translation.fields import Fields
-from resilience.dialects.translation.neutral import Request
+from resilience.dialects.translation.neutral import NeutralRequest
+from resilience.dialects.translation.recipient import Recipient
 from resilience.dialects.translation.streaming import StreamReader, StreamWriter
-from resilience.dialects.translation.target import Target
 
 
 class Requests(Protocol):
-    def read(self, body: Fields) -> Request: ...
-    def write(self, request: Request, target: Target) -> Json: ...
+    def read(self, body: Fields) -> NeutralRequest: ...
+    def write(self, request: NeutralRequest, recipient: Recipient) -> Json: ...
 
 
 class Replies(Protocol):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from resilience.fitting.fit import Destination, Request, fit
+from resilience.fitting.fit import Destination, Original, fit
 
 CHAT, RESPONSES, ANTHROPIC, GEMINI = APIS = (
     "openai-chat",
@@ -32,7 +32,7 @@ plain_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["plai
 
 def fitted(source, target, fields=None, *, model=None, stream=False, provider="p", **options):
     """A greeting with these fields added or replaced, as a fallback would be sent it."""
-    request = Request(HELLO[source] | (fields or {}), source, stream)
+    request = Original(HELLO[source] | (fields or {}), source, stream)
     return fit(request, Destination(provider, "", (target,), model or MODELS[target], **options))
 
 

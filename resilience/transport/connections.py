@@ -1,4 +1,4 @@
-"""What really sends a request: a given transport, a wrapped client's, or a pool of our own."""
+"""What really sends a request: a given transport, a wrapped client's, or one of our own."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import httpx
 
 
-class Pools(ABC):
+class Connections(ABC):
     @abstractmethod
     def transport_for(self, request: httpx.Request, is_async: bool) -> Any:
         """A transport of either library, sync or async."""
@@ -27,7 +27,7 @@ class Pools(ABC):
     async def aclose(self) -> None: ...
 
 
-class GivenTransport(Pools):
+class GivenTransport(Connections):
     def __init__(self, inner: Any) -> None:
         if not (hasattr(inner, "handle_request") or hasattr(inner, "handle_async_request")):
             raise UnsupportedClient(f"{type(inner).__name__} is not an httpx or httpx2 transport")
@@ -57,7 +57,7 @@ class GivenTransport(Pools):
             await self._inner.aclose()
 
 
-class ClientPools(Pools):
+class ClientConnections(Connections):
     """A client's own transports, so that its proxies, TLS settings and limits all hold."""
 
     def __init__(self, client: compat.Client) -> None:
@@ -67,10 +67,10 @@ class ClientPools(Pools):
 
     def transport_for(self, request: httpx.Request, is_async: bool) -> Any:
         transport = compat.transport_for(self.client, request.url)
-        below = pools_under(transport)
+        below = connections_under(transport)
         return below.transport_for(request, is_async) if below else transport
 
-    # The pools are borrowed. The original, or another twin, may be in the middle of a call.
+    # The connections are borrowed. The original, or another twin, may be in the middle of a call.
     def close(self) -> None:
         for connection in compat.idle_connections(self.client):
             connection.close()
@@ -80,7 +80,7 @@ class ClientPools(Pools):
             await connection.aclose()
 
 
-class OwnPools(Pools):
+class OwnConnections(Connections):
     """A default client for each library and event loop, which honours the proxy variables."""
 
     def __init__(self) -> None:
@@ -109,10 +109,10 @@ class OwnPools(Pools):
             await client.aclose()
 
 
-def pools_under(transport: object) -> Pools | None:
+def connections_under(transport: object) -> Connections | None:
     """What a policy's transport sends with. Wrapping skips to it, or retries would multiply."""
-    pools = getattr(transport, "_resilience_pools", None)
-    return pools if pools and isinstance(pools, Pools) else None
+    connections = getattr(transport, "_resilience_connections", None)
+    return connections if connections and isinstance(connections, Connections) else None
 
 
 def _has_ended(loop: object) -> bool:

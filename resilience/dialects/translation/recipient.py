@@ -13,7 +13,7 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 @dataclass
-class Target:
+class Recipient:
     model: str
     stream: bool
     dropped: list[str] = field(default_factory=list)
