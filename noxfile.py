@@ -40,6 +40,8 @@ RUFF, MYPY = "ruff~=0.17.8", "mypy~=2.5.0"
 def install_checkout(session, extras, *others):
     # Compiling every module of every SDK would take longer than the download.
     session.install("--no-compile", "-e", f".[{extras}]" if extras else ".", *others)
+    # Images often turn bytecode off, and each process that a test starts would compile them anew.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
 
 
 @nox.session
