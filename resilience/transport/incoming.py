@@ -133,8 +133,7 @@ class Incoming:
             return self._reframe()
         if self._request.endpoint.repeatable:  # A stored object's usage is an earlier call's.
             self.progress = usage_at_end(self.content)
-            is_json = self.head.status == 200 and self._content_type.startswith(_JSON)
-            if is_json and _is_cut(self.content):
+            if self._content_type.startswith(_JSON) and _is_cut(self.head.status, self.content):
                 detail = "the reply's JSON is cut short"
                 return Failure(Reason.STREAM_READ_ERROR, status=self.head.status, detail=detail)
         # A large body is no error. A stored object's error is its own history, and not this call's.
@@ -264,8 +263,11 @@ class Incoming:
         return {k.decode("latin-1"): v.decode("latin-1") for k, v in self.headers.items()}
 
 
-def _is_cut(content: bytes) -> bool:
+def _is_cut(status: int, content: bytes) -> bool:
     """Parsing a large body would cost more than the rest of the call, so only its ends are read."""
     if len(content) <= LOOK_LIMIT:
-        return content.lstrip()[:1] in (b"{", b"") and parse(content) is None
+        opening = content.lstrip()[:1]
+        if not opening:
+            return status == 200  # A 202 or a 204 may have no body.
+        return opening == b"{" and parse(content) is None
     return content.startswith(b"{") and content[-64:].rstrip()[-1:] not in (b"}", b"")

@@ -271,11 +271,14 @@ def test_the_words_of_a_server_error_do_not_make_a_post_safe(chat, fake, status,
     assert len(fake.requests) == sent
 
 
-@pytest.mark.parametrize("padding", [0, 100_000])
-@pytest.mark.parametrize("kept", [0, 36, -9], ids=["blank", "after a brace", "in a number"])
-def test_an_embedding_that_is_cut_short_is_asked_for_again(chat, fake, kept, padding):
-    whole = b'{"data": [{"embedding": [0.5, 0.25]}%b, {"embedding": [0.75]}]}' % (b" " * padding)
-    fake.script(Raw(200, whole[:kept], headers=JSON), Raw(200, whole, headers=JSON))
+@pytest.mark.parametrize(
+    ("status", "kept", "padding"),
+    [(200, 0, 0), (200, 36, 0), (200, -9, 0), (200, -9, 100_000), (201, -9, 0)],
+    ids=["blank", "after a brace", "in a number", "large", "another status"],
+)
+def test_an_embedding_that_is_cut_short_is_asked_for_again(chat, fake, status, kept, padding):
+    whole = b'{"data": [{"embedding": [0.5, 0.25]}%b, {"embedding": [0.75]}]}\n' % (b" " * padding)
+    fake.script(Raw(status, whole[:kept], headers=JSON), Raw(200, whole, headers=JSON))
     answer = chat().client.embeddings.create(model="e", input="Hi")
     assert (answer.data[0].embedding, len(fake.requests)) == ([0.5, 0.25], 2)
 
