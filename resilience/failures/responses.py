@@ -23,11 +23,13 @@ def classify_response(
     inference: bool = True,
     rules: Sequence[UserRule] = (),
     sent: bytes = b"",
+    parsed: object = None,
 ) -> Failure | None:
     """A failure for every status from 400 up, and for an inference API's 2xx with an error in it.
 
     Header names are in lower case. The body is decompressed, and may be cut short. `sent`
-    is the request's body, whose words the error may echo.
+    is the request's body, whose words the error may echo. `parsed` is the body's JSON, if the
+    caller has that already.
     """
     if status < 400 and not (inference and 200 <= status < 300):
         return None
@@ -35,7 +37,7 @@ def classify_response(
     if status >= 400:
         evidence = Evidence.of(text, text, headers, sent)
         return judge(evidence, status, now=now, inference=inference, rules=rules)
-    for error in _errors_within(text):
+    for error in _errors_within(text, parse(text) if parsed is None else parsed):
         failure = classify_error(error, headers=headers, now=now, rules=rules, sent=sent)
         return replace(failure, status=status)
     return None
@@ -63,8 +65,7 @@ def status_of(holder: object) -> int | None:
     return None
 
 
-def _errors_within(text: str) -> Iterator[object]:
-    whole = parse(text)
+def _errors_within(text: str, whole: object) -> Iterator[object]:
     if is_deliverable(whole):
         yield whole
     elif whole is not None:

@@ -1,6 +1,6 @@
 """What one call has been through. Only these methods write it; the decision only reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from hashlib import sha256
 from math import inf
@@ -102,12 +102,12 @@ class History:
         """Whether it is a hedge with no output yet, on a fallback that the call has not come to."""
         return lease.tier > self.tier and lease.latency is None
 
-    def alternatives_to(self, candidate: Candidate) -> list[Target]:
+    def alternatives_to(self, candidate: Candidate) -> Iterator[Target]:
         """The targets of the route's other candidates that have not failed or been passed over."""
         tiers = self.route.tiers if self.limits.enabled else ()
         others = (other for tier in tiers for other in tier.candidates if other is not candidate)
         targets = (other.target for other in others if not self.is_resend(other))
-        return [one for one in targets if one not in self.skipped and one not in self.ruled_out]
+        return (one for one in targets if one not in self.skipped and one not in self.ruled_out)
 
     @property
     def latest_target(self) -> Target:

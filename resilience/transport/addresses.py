@@ -58,10 +58,11 @@ def at_mirror(request: Request, target: Target) -> str:
 def of_stored_response(request: Request, issuer: Target) -> str:
     """It lies below the URL at which the issuer made it."""
     cloud, wire = issuer.provider.cloud, WIRES["openai-responses"]
-    made_at = _below_base(issuer, wire, wire.path, sse=False)
     if cloud:
         ordinary = OrdinaryRequest(wire.api, wire.path, issuer.model or "", False, {}, {})
         made_at = cloud.address(ordinary).url
+    else:
+        made_at = _below_base(issuer, wire, wire.path, sse=False)
     url, _, version = made_at.partition("?")
     query = "&".join(filter(None, (version, _portable_query(request, "api-version"))))
     return f"{url}/{request.stored_response}" + (query and f"?{query}")

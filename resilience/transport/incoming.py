@@ -131,15 +131,20 @@ class Incoming:
         """A whole body that is no generation, such as embeddings or a count of tokens."""
         if self.outgoing.framing is not self._request.framing:
             return self._reframe()
-        if self._request.endpoint.repeatable:  # A stored object's usage is an earlier call's.
-            self.progress = usage_at_end(self.content)
-            if self._content_type.startswith(_JSON) and _is_cut(self.head.status, self.content):
-                detail = "the reply's JSON is cut short"
-                return Failure(Reason.STREAM_READ_ERROR, status=self.head.status, detail=detail)
-        # A large body is no error. A stored object's error is its own history, and not this call's.
-        if len(self.content) > LOOK_LIMIT or self._request.endpoint.kind is Kind.ACCOUNT_BOUND:
+        if not self._request.endpoint.repeatable:  # A stored object's usage is an earlier call's.
             return None
-        return self._classify() if self._content_type.startswith(_JSON) else None
+        self.progress = usage_at_end(self.content)
+        if not self._content_type.startswith(_JSON):
+            return None
+        is_small = len(self.content) <= LOOK_LIMIT
+        parsed = parse(self.content) if is_small else None
+        if parsed is None and _looks_cut(self.head.status, self.content):
+            detail = "the reply's JSON is cut short"
+            return Failure(Reason.STREAM_READ_ERROR, status=self.head.status, detail=detail)
+        # A large body is no error. A stored object's error is its own history, and not this call's.
+        if not is_small or self._request.endpoint.kind is Kind.ACCOUNT_BOUND:
+            return None
+        return self._classify(parsed)
 
     def _reframe(self) -> Failure | None:
         """Put a whole body, such as a token count, in the form that the caller's cloud gives it."""
@@ -248,7 +253,7 @@ class Incoming:
         detail = f"the reply is not in the form that was asked for: {shown}"
         return Failure(reason, status=self.head.status, detail=detail)
 
-    def _classify(self) -> Failure | None:
+    def _classify(self, parsed: object = None) -> Failure | None:
         return classify_response(
             self.head.status,
             self._as_text(),
@@ -257,17 +262,16 @@ class Incoming:
             inference=self._request.endpoint.kind is not Kind.PLAIN,
             rules=self._provider.rules,
             sent=self._sent,
+            parsed=parsed,
         )
 
     def _as_text(self) -> dict[str, str]:
         return {k.decode("latin-1"): v.decode("latin-1") for k, v in self.headers.items()}
 
 
-def _is_cut(status: int, content: bytes) -> bool:
-    """Parsing a large body would cost more than the rest of the call, so only its ends are read."""
+def _looks_cut(status: int, content: bytes) -> bool:
+    """For a small body that does not parse, or a large one, which would cost too much to parse."""
     if len(content) <= LOOK_LIMIT:
         opening = content.lstrip()[:1]
-        if not opening:
-            return status == 200  # A 202 or a 204 may have no body.
-        return opening == b"{" and parse(content) is None
+        return opening == b"{" if opening else status == 200  # A 202 or a 204 may have no body.
     return content.startswith(b"{") and content[-64:].rstrip()[-1:] not in (b"}", b"")
